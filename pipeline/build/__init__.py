@@ -1,0 +1,1 @@
+"""Plan, run and cache the jobs that make a pack."""

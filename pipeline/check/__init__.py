@@ -1,0 +1,1 @@
+"""Does a pack compute what its download computes?"""

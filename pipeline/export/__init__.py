@@ -1,0 +1,1 @@
+"""Conversions between checkpoints and MNN models. The only package that touches llmexport."""

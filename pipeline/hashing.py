@@ -1,0 +1,47 @@
+"""The sha256 and size of files, as manifests and recipes record them."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypedDict
+
+
+class FileEntry(TypedDict):
+    """One file, by its path relative to a pack or a download."""
+
+    path: str
+    sha256: str
+    size: int
+
+
+def sha256_file(path: Path) -> str:
+    """The file's sha256, in constant memory."""
+    with path.open("rb", buffering=0) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_files(paths: Iterable[Path]) -> dict[Path, str]:
+    """Hash on every core, largest file first so that no core is left with a long tail."""
+    ordered = sorted(set(paths), key=lambda path: path.stat().st_size, reverse=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(ordered, pool.map(sha256_file, ordered), strict=True))
+
+
+def describe_files(root: Path, names: Iterable[str]) -> list[FileEntry]:
+    """Entries for the named files under `root`, sorted by path."""
+    paths = {name: root / name for name in sorted(names)}
+    hashes = sha256_files(paths.values())
+    return [{"path": name, "sha256": hashes[p], "size": p.stat().st_size} for name, p in paths.items()]
+
+
+def list_files(root: Path) -> list[str]:
+    """Every file under `root`, as sorted relative paths. A link to a file counts as that file."""
+    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if not path.is_dir())
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    """Whether Git left a pointer in place of the file's content."""
+    with path.open("rb") as file:
+        return file.read(64).startswith(b"version https://git-lfs.github.com/spec/")

@@ -1,0 +1,1 @@
+"""Publish, audit and pull packs on the Hugging Face Hub."""

@@ -1,0 +1,155 @@
+"""MANIFEST.json: the value, how it is validated, and how two of one pack merge."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict, cast
+
+from pipeline.documents import dump_json, read_json, schema_problems
+from pipeline.errors import BadInput
+from pipeline.hashing import FileEntry
+
+MANIFEST = "MANIFEST.json"
+SCHEMA_VERSION = 1
+CPU = "cpu"
+
+
+class Pairing(TypedDict):
+    """The download that a pack was made from. `repo` and `revision` are None unless proven."""
+
+    repo: str | None
+    revision: str | None
+    files: list[FileEntry]
+
+
+class ChipEntry(TypedDict):
+    """One chip's folder. `check` is None when no numerical check stands behind it."""
+
+    soc: str
+    min_runtime: str
+    min_mnn: str
+    files: list[FileEntry]
+    build: dict[str, Any]
+    check: dict[str, Any] | None
+
+
+class CpuEntry(TypedDict):
+    """The MNN model in `cpu/`, present when the source was not an MNN download."""
+
+    files: list[FileEntry]
+    build: NotRequired[dict[str, Any]]
+
+
+class Manifest(TypedDict):
+    """The content of MANIFEST.json."""
+
+    schema_version: int
+    pack: str
+    pairs_with: Pairing
+    target_runtime: str
+    license: str | None
+    credits: list[str]
+    cpu: NotRequired[CpuEntry]
+    chips: dict[str, ChipEntry]
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    """Orders dotted versions, with "2.40" equal to "2.40.0"."""
+    return (*map(int, version.split(".")), 0, 0)[:3]
+
+
+def is_foreign(document: dict[str, Any]) -> bool:
+    """Whether another tool wrote this manifest. A damaged one of ours still has one of our two marks."""
+    pairing = document.get("pairs_with")
+    has_chips = "chips" in document and "schema_version" in document
+    return not (has_chips and "pairs_with" in document) and not (
+        isinstance(pairing, dict) and {"repo", "revision", "files"} <= pairing.keys()
+    )
+
+
+def is_safe_path(path: str) -> bool:
+    """Whether `path` stays inside the folder it is relative to, on every system."""
+    plain = path.isprintable() and "\\" not in path and ":" not in path
+    return plain and all(step not in ("", ".", "..") for step in path.split("/"))
+
+
+def folders(manifest: Manifest) -> dict[str, list[FileEntry]]:
+    """The pack's own files, by the folder that holds them."""
+    listed = {chip: entry["files"] for chip, entry in manifest["chips"].items()}
+    return {**listed, CPU: manifest["cpu"]["files"]} if "cpu" in manifest else listed
+
+
+def validate(document: dict[str, Any], name: str) -> Manifest:
+    """The document as a manifest, or an error with all that is wrong in it."""
+    version = document.get("schema_version", SCHEMA_VERSION)
+    if version != SCHEMA_VERSION:
+        raise BadInput(
+            f"{name}: schema version {version!r:.40} is unknown; this npupack reads version "
+            f"{SCHEMA_VERSION}. Upgrade npupack."
+        )
+    manifest = cast(Manifest, document)
+    problems = schema_problems(document, "MANIFEST.schema.json") or _path_problems(manifest)
+    if problems:
+        listed = "".join(f"\n  {problem}" for problem in problems)
+        raise BadInput(f"{name} is not a valid manifest. Restore it or build the pack again.{listed}")
+    return manifest
+
+
+def _path_problems(manifest: Manifest) -> list[str]:
+    lists = [("", manifest["pairs_with"]["files"])]
+    lists += [(f"{folder}/", files) for folder, files in folders(manifest).items()]
+    problems = []
+    for prefix, files in lists:
+        for path, count in Counter(entry["path"] for entry in files).items():
+            if not is_safe_path(path):
+                problems.append(f"the path {path!r} leaves the pack or is not a plain relative path.")
+            elif not path.startswith(prefix):
+                problems.append(f"the path {path!r} is not inside {prefix}.")
+            if count > 1:
+                problems.append(f"the path {path!r} is listed {count} times.")
+    return problems
+
+
+def read_manifest(pack: Path) -> Manifest:
+    """The manifest of a pack folder."""
+    path = pack / MANIFEST
+    if not path.is_file():
+        raise BadInput(f"{pack} has no {MANIFEST}. Name a pack folder, or write one with `npupack manifest`.")
+    document = read_json(path)
+    if is_foreign(document):
+        raise BadInput(
+            f"{path} was written by another tool. `npupack manifest --replace-foreign` replaces it."
+        )
+    return validate(document, str(path))
+
+
+def dump_manifest(manifest: Manifest) -> bytes:
+    """The bytes of a valid MANIFEST.json, whatever the order in which its chips were added."""
+    document = {**manifest, "chips": dict(sorted(manifest["chips"].items()))}
+    return dump_json(validate(document, MANIFEST))
+
+
+def differing_files(old: list[FileEntry], new: list[FileEntry]) -> list[str]:
+    """The paths that are in one list only, or differ in content."""
+    before, after = ({(entry["path"], entry["sha256"]) for entry in files} for files in (old, new))
+    return sorted({path for path, _ in before ^ after})
+
+
+def merge(old: Manifest, new: Manifest) -> Manifest:
+    """`new`, plus the chips that only `old` has. A pack never mixes downloads."""
+    if changed := differing_files(old["pairs_with"]["files"], new["pairs_with"]["files"]):
+        raise BadInput(
+            f"{old['pack']} pairs with another download ({', '.join(changed)} differ). "
+            "A pack never mixes downloads: give the new one another pack name or another folder."
+        )
+    kept = {chip: entry for chip, entry in old["chips"].items() if chip not in new["chips"]}
+    if kept and old.get("cpu", {}).get("files") != new.get("cpu", {}).get("files"):
+        raise BadInput(
+            f"{old['pack']}: {', '.join(kept)} came from another cpu/ model than the new chips did. "
+            "Build all of its chips together, with the same recipe and npupack version."
+        )
+    chips = {**kept, **new["chips"]}
+    # The pack's target is a runtime that loads every chip in it.
+    needed = [".".join(entry["min_runtime"].split(".")[:2]) for entry in chips.values()]
+    target = max([new["target_runtime"], *needed], key=version_key)
+    proven = new["pairs_with"] if new["pairs_with"]["revision"] else old["pairs_with"]
+    return {**new, "pairs_with": proven, "target_runtime": target, "chips": chips}

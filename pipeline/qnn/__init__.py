@@ -1,0 +1,1 @@
+"""Compile, read back and emulate graphs. The only package that touches Qualcomm's libraries."""

@@ -1,0 +1,1 @@
+"""Find, pin and read the download that a pack is made from."""
