@@ -22,6 +22,15 @@ def sha256_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def git_blob_id(content: Path | bytes, algorithm: str = "sha1") -> str:
+    """The id under which Git stores this content."""
+    if isinstance(content, bytes):
+        return hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest()
+    start = hashlib.new(algorithm, b"blob %d\0" % content.stat().st_size)
+    with content.open("rb", buffering=0) as file:
+        return hashlib.file_digest(file, lambda: start).hexdigest()
+
+
 def sha256_files(paths: Iterable[Path]) -> dict[Path, str]:
     """Hash on every core, largest file first so that no core is left with a long tail."""
     ordered = sorted(set(paths), key=lambda path: path.stat().st_size, reverse=True)
