@@ -1,0 +1,69 @@
+"""MNN's llm_demo: the files it needs on the phone, and one run of it."""
+
+import os
+import shlex
+from pathlib import Path
+
+from pipeline.device.adb import Phone
+from pipeline.device.sync import HOME, Upload
+from pipeline.device.transcript import Run, logged_faults, parse_run
+from pipeline.errors import BadInput
+from pipeline.hashing import sha256_files
+from pipeline.pack.findings import printable
+
+PROGRAM = "llm_demo"
+RUNNER_FOLDER = f"{HOME}/runner"
+DSP_FOLDERS = ("/vendor/lib/rfsa/adsp", "/vendor/dsp/cdsp", "/system/lib/rfsa/adsp", "/dsp")
+
+
+class RunFailed(Exception):
+    """llm_demo gave no result that can be trusted. The message is the evidence."""
+
+
+def runner_files(folder: Path, chip: str) -> dict[str, Upload]:
+    """llm_demo, the libraries built with it, and Qualcomm's libraries for the chip."""
+    if not (folder / PROGRAM).is_file():
+        raise BadInput(f"{folder} has no {PROGRAM}. Give --runner the folder of MNN's build for Android.")
+    # Of two libraries with one name, the one nearer to llm_demo is kept.
+    built = sorted(folder.rglob("*.so"), key=lambda path: (-len(path.parts), path))
+    paths = {path.name: path for path in built if not path.name.startswith("libQnn")}
+    paths |= {PROGRAM: folder / PROGRAM, **_qnn_libraries(folder, chip)}
+    hashes = sha256_files(paths.values())
+    return {name: Upload(path, hashes[path]) for name, path in paths.items()}
+
+
+def _qnn_libraries(folder: Path, chip: str) -> dict[str, Path]:
+    """All four from one place, since two QAIRT releases do not mix."""
+    in_sdk = {
+        "libQnnHtp.so": "aarch64-android",
+        "libQnnSystem.so": "aarch64-android",
+        f"libQnnHtp{chip.upper()}Stub.so": "aarch64-android",
+        f"libQnnHtp{chip.upper()}Skel.so": f"hexagon-{chip}/unsigned",
+    }
+    paths = {name: folder / name for name in in_sdk}
+    if (sdk := os.environ.get("QNN_SDK_ROOT")) and not any(path.exists() for path in paths.values()):
+        paths = {name: Path(sdk, "lib", place, name) for name, place in in_sdk.items()}
+    if missing := [str(path) for path in paths.values() if not path.is_file()]:
+        raise BadInput(
+            f"Qualcomm's runtime for {chip} is missing: {', '.join(missing)}. "
+            f"Put all four of its libraries beside {PROGRAM}, or none, with QNN_SDK_ROOT at a QAIRT SDK."
+        )
+    return paths
+
+
+def run_prompt(phone: Phone, config: str, prompt: str, tokens: int, timeout: float) -> Run:
+    """Continue the prompt file by at most `tokens` tokens. Both paths are on the phone."""
+    outcome = phone.terminal(
+        f"cd {shlex.quote(RUNNER_FOLDER)} && chmod 755 {PROGRAM} && "
+        f"LD_LIBRARY_PATH={shlex.quote(RUNNER_FOLDER)} "
+        f"ADSP_LIBRARY_PATH={shlex.quote(';'.join([RUNNER_FOLDER, *DSP_FOLDERS]))} "
+        + shlex.join([f"./{PROGRAM}", config, prompt, str(tokens)]),
+        timeout,
+    )
+    faults, run = logged_faults(outcome.stdout), parse_run(outcome.stdout)
+    if run and not faults and not outcome.status:
+        return run
+    evidence = faults[:5] or (outcome.stdout + outcome.stderr).strip().splitlines()[-5:]
+    what = "logged an error" if faults else "failed" if outcome.status else "printed no timings"
+    lines = "".join(f"\n  {printable(line):.300}" for line in evidence)
+    raise RunFailed(f"{PROGRAM} {what} (exit status {outcome.status}):{lines}")
