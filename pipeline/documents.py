@@ -15,12 +15,20 @@ MAX_DEPTH = 32
 
 def parse_json(data: bytes, name: str) -> dict[str, Any]:
     """The JSON object in `data`. `name` is what errors call the file."""
+    value = parse_value(data, name)
+    if not isinstance(value, dict):
+        raise BadInput(f"{name}: expected a JSON object. Restore the original file.")
+    return value
+
+
+def parse_value(data: bytes, name: str) -> object:
+    """The JSON value in `data`, of any type."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
         if len(result) < len(pairs):
             key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise BadInput(f"{name}: the key {key!r} appears twice. Keep one of them.")
+            raise BadInput(f"{name}: the key {key!r:.100} appears twice. Keep one of them.")
         return result
 
     too_deep = BadInput(f"{name}: nested more than {MAX_DEPTH} levels deep. Restore the original file.")
@@ -32,9 +40,7 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
         raise too_deep from None
     except ValueError as error:
         raise BadInput(f"{name}: not valid JSON ({error}). Correct it or restore the original.") from None
-    if not isinstance(value, dict):
-        raise BadInput(f"{name}: expected a JSON object. Restore the original file.")
-    level: list[Any] = [value]
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         containers = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for items in containers for child in items if isinstance(child, dict | list)]

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict
 
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
 
 class FileEntry(TypedDict):
     """One file, by its path relative to a pack or a download."""
@@ -53,4 +55,4 @@ def list_files(root: Path) -> list[str]:
 def is_lfs_pointer(path: Path) -> bool:
     """Whether Git left a pointer in place of the file's content."""
     with path.open("rb") as file:
-        return file.read(64).startswith(b"version https://git-lfs.github.com/spec/")
+        return file.read(64).startswith(LFS_POINTER)

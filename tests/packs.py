@@ -53,8 +53,8 @@ def entries(files):
 
 
 def make_pack(
-    dist, name=PACK, chips=("v75",), *, seed=0, graphs=2, download=0, runtime="2.40.0", checked=True, cpu=False,
-    repo=UPSTREAM, revision=REVISION, **fields,
+    dist, name=PACK, chips=("v75",), *, seed=0, graphs=2, download=0, runtime="2.40.0", checked=True,
+    cpu=False, repo=UPSTREAM, revision=REVISION, **fields,
 ):  # fmt: skip
     """Writes `dist/name`. `seed` changes graph0.bin, `download` the weights that it pairs with."""
     manifest = {

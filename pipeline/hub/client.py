@@ -14,8 +14,13 @@ from urllib.parse import quote
 
 import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_token, hf_hub_url, set_client_factory
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, http_stream_backoff
-from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub.utils._headers import build_hf_headers
+from huggingface_hub.utils._http import (
+    default_client_factory,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+)
 
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError
 from pipeline.hashing import git_blob_id, sha256_file
@@ -97,7 +102,7 @@ def list_tree(repo: str, commit: str) -> dict[str, RemoteFile]:
 
 
 def matches(path: Path | bytes, remote: RemoteFile) -> bool | None:
-    """Whether a local file, or its bytes, is the Hub's file, or None if the Hub gives no hash that could tell."""
+    """Whether a local file (or its bytes) is the Hub's file. None: the Hub gives no hash that could tell."""
     if (path.stat().st_size if isinstance(path, Path) else len(path)) != remote.size:
         return False
     if remote.sha256:
@@ -178,6 +183,8 @@ def _explain(repo: str, error: BaseException) -> NpupackError | None:
     while chain[-1].__cause__:
         chain.append(chain[-1].__cause__)
     for cause in chain:
+        if isinstance(cause, errors.BadRequestError) and cause is not error:
+            return BadInput(f"{repo}: the Hub refused: {_redact(str(error))}. Correct that and run again.")
         if isinstance(cause, errors.HfHubHTTPError):
             return _explain_status(repo, cause)
         if isinstance(cause, errors.OfflineModeIsEnabled):

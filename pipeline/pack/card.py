@@ -27,8 +27,7 @@ def render(manifests: list[Manifest], old: str | None) -> str:
     text = _with_metadata(old or BLANK_CARD, manifests)
     body = "\n".join([INTRODUCTION, *map(_section, manifests)])
     body += "\nATTRIBUTION.txt has the credits, and MODIFICATIONS.txt says what was changed.\n"
-    gap = "\n" if text.endswith("\n") else "\n\n"
-    return MARKS.replace(text, body) or text + gap + MARKS.wrap(body)
+    return MARKS.replace(text, body) or MARKS.append(text, body)
 
 
 def changes(manifest: Manifest) -> list[str]:

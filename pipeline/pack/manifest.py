@@ -10,7 +10,9 @@ from pipeline.hashing import FileEntry
 
 MANIFEST = "MANIFEST.json"
 SCHEMA_VERSION = 1
+GENERATOR = "npupack"
 CPU = "cpu"
+MAX_PROBLEMS = 50
 
 
 class Pairing(TypedDict):
@@ -43,6 +45,7 @@ class Manifest(TypedDict):
     """The content of MANIFEST.json."""
 
     schema_version: int
+    generator: NotRequired[str]
     pack: str
     pairs_with: Pairing
     target_runtime: str
@@ -58,12 +61,26 @@ def version_key(version: str) -> tuple[int, ...]:
 
 
 def is_foreign(document: dict[str, Any]) -> bool:
-    """Whether another tool wrote this manifest. A damaged one of ours still has one of our two marks."""
-    pairing = document.get("pairs_with")
-    has_chips = "chips" in document and "schema_version" in document
-    return not (has_chips and "pairs_with" in document) and not (
-        isinstance(pairing, dict) and {"repo", "revision", "files"} <= pairing.keys()
+    """Whether another tool wrote this manifest.
+
+    Every manifest that npupack writes names its generator, whatever the schema version. One that lost the
+    name is still known by three of six traits, none of which alone would be odd in another tool's.
+    """
+    if document.get("generator") == GENERATOR:
+        return False
+    pairing, chips = document.get("pairs_with"), document.get("chips")
+    entries = (
+        [entry for entry in chips.values() if isinstance(entry, dict)] if isinstance(chips, dict) else []
     )
+    traits = (
+        "target_runtime" in document,
+        {"schema_version", "pack", "credits"} <= document.keys(),
+        isinstance(pairing, dict) and {"repo", "revision", "files"} <= pairing.keys(),
+        any({"soc", "min_runtime", "files"} <= entry.keys() for entry in entries),
+        any("min_mnn" in entry for entry in entries),
+        any({"build", "check"} <= entry.keys() for entry in entries),
+    )
+    return sum(traits) < 3
 
 
 def is_safe_path(path: str) -> bool:
@@ -88,6 +105,12 @@ def validate(document: dict[str, Any], name: str) -> Manifest:
         )
     manifest = cast(Manifest, document)
     problems = schema_problems(document, "MANIFEST.schema.json") or _path_problems(manifest)
+    try:
+        dump_json(document)
+    except ValueError:
+        problems.append("it holds NaN, an infinite number or text that is not Unicode.")
+    if len(problems) > MAX_PROBLEMS:
+        problems[MAX_PROBLEMS:] = [f"and {len(problems) - MAX_PROBLEMS} more."]
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems)
         raise BadInput(f"{name} is not a valid manifest. Restore it or build the pack again.{listed}")
@@ -99,11 +122,15 @@ def _path_problems(manifest: Manifest) -> list[str]:
     lists += [(f"{folder}/", files) for folder, files in folders(manifest).items()]
     problems = []
     for prefix, files in lists:
-        for path, count in Counter(entry["path"] for entry in files).items():
+        counts = Counter(entry["path"] for entry in files)
+        parents = {path[:cut] for path in counts for cut, letter in enumerate(path) if letter == "/"}
+        for path, count in counts.items():
             if not is_safe_path(path):
                 problems.append(f"the path {path!r} leaves the pack or is not a plain relative path.")
             elif not path.startswith(prefix):
                 problems.append(f"the path {path!r} is not inside {prefix}.")
+            elif path in parents:
+                problems.append(f"the path {path!r} is listed as a file and as a folder.")
             if count > 1:
                 problems.append(f"the path {path!r} is listed {count} times.")
     return problems
@@ -124,7 +151,8 @@ def read_manifest(pack: Path) -> Manifest:
 
 def dump_manifest(manifest: Manifest) -> bytes:
     """The bytes of a valid MANIFEST.json, whatever the order in which its chips were added."""
-    document = {**manifest, "chips": dict(sorted(manifest["chips"].items()))}
+    header = {"schema_version": manifest["schema_version"], "generator": GENERATOR}
+    document = {**header, **manifest, "chips": dict(sorted(manifest["chips"].items()))}
     return dump_json(validate(document, MANIFEST))
 
 

@@ -24,6 +24,8 @@ def write_notices(root: Path) -> None:
     for folder in folders:
         with suppress(BadInput):  # Foreign or damaged: the audit reports on those.
             manifests.append(read_manifest(folder))
+    if not manifests:
+        return
     old = read_notices(root)
     new = render_notices(manifests, old, other_packs=len(manifests) < len(folders))
     if CARD in old and not card.MARKS.found_in(_text(old[CARD])):
@@ -46,27 +48,36 @@ def render_notices(
     `other_packs` says that the notices also cover packs that npupack knows nothing about.
     """
     if not manifests:
-        return {}
+        return {name: _without_section(name, data) for name, data in old.items()}
     manifests = sorted(manifests, key=lambda manifest: manifest["pack"])
-    apache = _fixed(LICENSE)
     texts = {name: _text(data) for name, data in old.items()}
+    new = {CARD: card.render(manifests, texts.get(CARD))}
+    apache, licenses = _fixed(LICENSE), _licenses(manifests)
+    # The bare Apache text has no marks, so that tools recognise it. Beside other packs it may be theirs.
     if texts.get(LICENSE) == apache and not other_packs:
         del texts[LICENSE]
-    new = {CARD: card.render(manifests, texts.get(CARD))}
-    for name, body in (
-        (LICENSE, _licenses(manifests)),
-        (ATTRIBUTION, _attribution(manifests)),
-        (MODIFICATIONS, _modifications(manifests)),
-    ):
+    bodies = {
+        LICENSE: licenses,
+        ATTRIBUTION: _attribution(manifests),
+        MODIFICATIONS: _modifications(manifests),
+    }
+    for name, body in bodies.items():
         if spliced := MARKS.replace(texts.get(name, ""), body):
             new[name] = spliced
-        elif name not in texts or replace_foreign:
+        elif name not in texts or (replace_foreign and not other_packs):
             new[name] = MARKS.wrap(body)
+        elif replace_foreign:
+            new[name] = MARKS.append(texts[name], body)
     if all(manifest["license"] == APACHE for manifest in manifests) and (
-        new.get(LICENSE) == MARKS.wrap(_licenses(manifests)) or texts.get(LICENSE) == apache
+        texts.get(LICENSE) == apache or (new.get(LICENSE) == MARKS.wrap(licenses) and not other_packs)
     ):
         new[LICENSE] = apache
     return {name: text.encode(errors="surrogateescape") for name, text in new.items()}
+
+
+def _without_section(name: str, data: bytes) -> bytes:
+    found = (card.MARKS if name == CARD else MARKS).found_in(_text(data))
+    return data.replace(found[0].encode(errors="surrogateescape"), b"", 1) if found else data
 
 
 def _text(data: bytes) -> str:

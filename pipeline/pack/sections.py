@@ -30,3 +30,7 @@ class Marks:
         """`text` with a new body in its section, or None if it has no section."""
         found = self.found_in(text)
         return text[: found.start()] + self.wrap(body) + text[found.end() :] if found else None
+
+    def append(self, text: str, body: str) -> str:
+        """`text`, then an empty line, then a section."""
+        return text + ("\n" if text.endswith("\n") else "\n\n") + self.wrap(body)

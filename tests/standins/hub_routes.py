@@ -9,7 +9,7 @@ from urllib.parse import parse_qs
 
 import yaml
 
-from tests.standins.hub_repo import Repo, is_large, sha256
+from tests.standins.hub_repo import is_large, sha256
 
 ROUTES = []
 NAME = "([^/]+/[^/]+)"
@@ -122,17 +122,6 @@ def resolve(hub, request, name, rev, path):
         headers["Content-Range"] = f"bytes {wanted[1]}-{len(data) - 1}/{len(data)}"
         return Reply(data[int(wanted[1]) :], 206, headers)
     return Reply(data, headers=headers)
-
-
-@route("POST", "/api/repos/create")
-def create(hub, request):
-    authorize(hub, request)
-    name = "{organization}/{name}".format(**request.json())
-    if name in hub.repos:
-        return Reply({"error": "You already created this model repo", "url": f"{hub.url}/{name}"}, 409)
-    hub.repos[name] = Repo(name)
-    hub.repos[name].commit({".gitattributes": "*.bin filter=lfs diff=lfs merge=lfs -text\n"})
-    return Reply({"url": f"{hub.url}/{name}"})
 
 
 @route("POST", API + "/branch/([^/]+)")

@@ -1,0 +1,123 @@
+"""The files that an audit reads, wherever they lie, and how they compare with a list of entries."""
+
+import os
+import stat
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pipeline.atomic import SCRATCH_PREFIX
+from pipeline.documents import MAX_BYTES
+from pipeline.errors import BadInput
+from pipeline.hashing import LFS_POINTER, FileEntry, sha256_file
+from pipeline.pack.findings import Finding
+
+POINTER_FOUND = "a Git LFS pointer in place of the file; `git lfs pull` fetches the content"
+MAX_POINTER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Why a file's hash could not be had."""
+
+    reason: str
+
+
+class Tree(Protocol):
+    """Files by relative path. A folder is written "" for the top, or with a slash at its end."""
+
+    def names(self, folder: str) -> list[str]:
+        """What lies directly in a folder. Empty if there is no such folder."""
+
+    def files(self, folder: str) -> list[str]:
+        """The path of every file under a folder."""
+
+    def size(self, path: str) -> int | None:
+        """None if no regular file is there."""
+
+    def read(self, path: str) -> bytes:
+        """A small file. Of a larger one, only enough to pass the limit for documents."""
+
+    def hashes(self, paths: Collection[str]) -> Mapping[str, str | Unknown]:
+        """The sha256 of each file."""
+
+    def is_pointer(self, path: str) -> bool:
+        """Whether the file is a Git LFS pointer."""
+
+
+class LocalTree:
+    """A folder on disk. Links are followed, so a Hub cache snapshot reads like a plain folder."""
+
+    def __init__(self, root: Path) -> None:
+        if not root.is_dir():
+            raise BadInput(f"{root} is not a folder. Check the path.")
+        self.root = root
+        self._hashes: dict[str, str | Unknown] = {}
+
+    def names(self, folder: str) -> list[str]:
+        if not (self.root / folder).is_dir():
+            return []
+        return sorted(p.name for p in (self.root / folder).iterdir() if not p.name.startswith(SCRATCH_PREFIX))
+
+    def files(self, folder: str, _above: frozenset[Path] = frozenset()) -> list[str]:
+        above = _above | {(self.root / folder).resolve()}
+        found = []
+        for path in (folder + name for name in self.names(folder)):
+            if (self.root / path).is_dir() and (self.root / path).resolve() not in above:
+                found += self.files(f"{path}/", above)
+            else:
+                found.append(path)
+        return found
+
+    def size(self, path: str) -> int | None:
+        try:
+            status = (self.root / path).stat()
+        except PermissionError:
+            raise
+        except OSError:
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def read(self, path: str) -> bytes:
+        with (self.root / path).open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+
+    def hashes(self, paths: Collection[str]) -> Mapping[str, str | Unknown]:
+        # Largest first, so that no core is left with a long tail.
+        new = sorted(set(paths) - self._hashes.keys(), key=lambda path: self.size(path) or 0, reverse=True)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self._hashes.update(zip(new, pool.map(self._hash, new), strict=True))
+        return {path: self._hashes[path] for path in paths}
+
+    def is_pointer(self, path: str) -> bool:
+        small = 0 < (self.size(path) or 0) <= MAX_POINTER_BYTES
+        return small and os.access(self.root / path, os.R_OK) and self.read(path).startswith(LFS_POINTER)
+
+    def _hash(self, path: str) -> str | Unknown:
+        try:
+            return sha256_file(self.root / path)
+        except OSError as error:
+            return Unknown(f"the file cannot be read: {error.strerror}")
+
+
+def compare(tree: Tree, entries: Iterable[FileEntry], label: str = "") -> list[Finding]:
+    """Every way in which the tree's files differ from `entries`. `label` goes before each path."""
+    entries = list(entries)
+    hashes = tree.hashes([entry["path"] for entry in entries if tree.size(entry["path"]) == entry["size"]])
+    findings = []
+    for entry in entries:
+        path, size = entry["path"], tree.size(entry["path"])
+        shown, content = label + path, f"{entry['size']} bytes with sha256 {entry['sha256']}"
+        if size is None:
+            findings.append(Finding("fault", "missing", shown, content, "no such file"))
+        elif size != entry["size"] and tree.is_pointer(path):
+            findings.append(Finding("fault", "lfs-pointer", shown, content, POINTER_FOUND))
+        elif size != entry["size"]:
+            findings.append(Finding("fault", "size", shown, f"{entry['size']} bytes", f"{size} bytes"))
+        elif isinstance(found := hashes[path], Unknown):
+            findings.append(Finding("unchecked", "sha256", shown, entry["sha256"], found.reason))
+        elif found != entry["sha256"]:
+            findings.append(Finding("fault", "sha256", shown, entry["sha256"], found))
+    return findings
