@@ -60,8 +60,6 @@ def plan_rollback(tree: HubTree, target: HubTree, wanted: dict[str, Pack], optio
         if report.status == "failed":
             report.require_pass("Nothing was rolled back, since that release has faults.")
     _restore_notices(plan, target, list(current.values()), list(after.values()), options)
-    if plan.is_empty and plan.warnings:
-        raise BadInput(f"Nothing was rolled back. {' '.join(plan.warnings)}")
     return plan
 
 

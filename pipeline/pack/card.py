@@ -54,8 +54,9 @@ def _with_metadata(text: str, manifests: list[Manifest]) -> str:
     if not front or not section:
         return text
     licences = {manifest["license"] for manifest in manifests}
+    shared = licences.pop() if len(licences) == 1 else None
     values = {
-        "license": licences.pop() if len(licences) == 1 else None,
+        "license": shared if re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", shared or "") else None,
         "base_model": sorted({repo for manifest in manifests if (repo := manifest["pairs_with"]["repo"])}),
     }
     theirs = front[1].replace(section[0], "")
@@ -96,4 +97,4 @@ def _size(files: list[FileEntry]) -> str:
 
 def _plain(text: str) -> str:
     """Text on one line that Markdown shows as it is."""
-    return re.sub(r"[\\`*_\[\]<>|&#~$]|^[-+=]", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>|&#~$]|^[-+=]|(?<=\d)[.)](?= )", r"\\\g<0>", " ".join(text.split()))
