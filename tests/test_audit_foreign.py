@@ -1,5 +1,7 @@
 """The weaker audit of packs whose manifest another tool wrote."""
 
+import shutil
+
 import pytest
 
 from tests.cli import npupack
@@ -33,6 +35,11 @@ def test_an_incomplete_layout_is_a_fault(tmp_path, name):
     pack = make_foreign_pack(tmp_path)
     (pack / "v75" / name).unlink()
     assert found(audit(pack, status=1)) == {f"v75/{name}": "missing"}
+
+
+def test_a_chip_that_the_manifest_names_must_be_there(tmp_path):
+    shutil.rmtree(make_foreign_pack(tmp_path) / "v81")
+    assert found(audit(tmp_path, status=1))["Foreign-catalogpair/v81/qnn/graph1.bin"] == "missing"
 
 
 def test_a_manifest_with_no_hash_or_no_chip_never_passes(tmp_path):

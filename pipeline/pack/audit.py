@@ -14,6 +14,7 @@ from pipeline.pack.pairing import Download
 from pipeline.pack.tree import POINTER_FOUND, LocalTree, Tree, Unknown, compare
 
 CHIP_FILES = (CHIP_CONFIG, "qnn/llm.mnn", "qnn/llm_config.json", "qnn/graph0.bin")
+GRAPH_PATH = re.compile(r"\bv[0-9]{2,3}/qnn/graph[0-9]{1,3}\.bin\b")
 
 
 def audit_folder(folder: Path, *, source: Path | None = None, expect: Path | None = None) -> Report:
@@ -40,8 +41,10 @@ def audit_tree(
             report.packs.append(PackSummary(pack.name, "none", []))
             report.findings.append(pack.problem)
         else:
-            report.packs.append(PackSummary(pack.name, "weaker", chip_folders(tree, pack.folder)))
-            report.findings += audit_foreign(tree, pack, chip_folders(tree, pack.folder), _files(tree, pack))
+            named = (path.partition("/")[0] for path in GRAPH_PATH.findall(pack.foreign or ""))
+            chips = sorted({*chip_folders(tree, pack.folder), *named})
+            report.packs.append(PackSummary(pack.name, "weaker", chips))
+            report.findings += audit_foreign(tree, pack, chips, _files(tree, pack))
     report.findings.sort(key=lambda finding: finding.path)
     if download:
         differences = download.differences(packs)
@@ -85,7 +88,7 @@ def audit_foreign(tree: Tree, pack: Pack, chips: list[str], paths: list[str]) ->
         yield Finding("fault", "missing", pack.name, "a chip folder such as v75", "none")
     regular = [path for path in paths if tree.size(path) is not None]
     # Only the manifest can tell that the last graph is gone.
-    named = re.findall(r"\bv[0-9]{2,3}/qnn/graph[0-9]{1,3}\.bin\b", pack.foreign or "")
+    named = GRAPH_PATH.findall(pack.foreign or "")
     for path in sorted(
         _layout(pack.folder, chips, regular + [pack.folder + n for n in named]) - set(regular)
     ):
