@@ -1,0 +1,1 @@
+"""MNN's graph file format: its numbers, and reading and writing its FlatBuffers."""

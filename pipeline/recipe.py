@@ -1,0 +1,153 @@
+"""A recipe: which download a pack is made from, and with which settings."""
+
+import re
+import tomllib
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipeline.documents import schema_problems
+from pipeline.errors import BadInput, suggest
+from pipeline.hashing import FileEntry
+from pipeline.resources import DATA
+from pipeline.settings import Quantization, Settings
+
+RECIPE_VERSION = 1
+MAX_BYTES = 1 << 20
+SETTINGS = ("runtime", "history", "chunks", "share_weights")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A Hub repository, or a local `path`. `files` holds the hashes that are known beforehand."""
+
+    repo: str | None = None
+    revision: str | None = None
+    path: Path | None = None
+    files: list[FileEntry] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision or 'main'}" if self.repo else str(self.path)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`name` is what the user typed. With no `runtime`, any compiler will do."""
+
+    name: str
+    pack: str
+    origin: Origin
+    runtime: str | None = None
+    settings: Settings = field(default_factory=Settings)
+    quantization: Quantization = field(default_factory=Quantization)
+    license: str | None = None
+    credits: list[str] = field(default_factory=list)
+
+
+def named_recipes() -> dict[str, Path]:
+    """The recipes that ship with npupack, and those in ./packs, which win."""
+    return {
+        path.stem: path
+        for folder in (DATA / "packs", Path("packs"))
+        for path in sorted(folder.glob("*.toml"))
+    }
+
+
+def parse_origin(text: str) -> Origin:
+    """A SOURCE argument: a folder, a .gguf file or owner/repo[@revision]."""
+    path = Path(text).expanduser()
+    if text and path.exists():
+        return Origin(path=path.absolute())
+    name, at, _ = text.partition("@")
+    looks_local = name.count("/") != 1 or name.startswith((".", "/", "~")) or name.lower().endswith(".gguf")
+    # A mistyped path is not sent to the Hub as a repository's name.
+    if looks_local or (not at and path.parent.is_dir()):
+        raise BadInput(f"{text!r} does not exist. Name a folder, a .gguf file or owner/repo@revision.")
+    from pipeline.hub.client import split_ref
+
+    return Origin(*split_ref(text))
+
+
+def default_pack_name(origin: Origin) -> str:
+    """The pack folder of a source that has no recipe."""
+    name = (
+        origin.path.resolve().name
+        if origin.path and origin.path.is_dir()
+        else Path(origin.repo or str(origin.path)).name
+    )
+    plain = unicodedata.normalize("NFKD", re.sub(r"(?i)\.gguf$", "", name)).encode("ascii", "ignore").decode()
+    return (re.sub(r"[^\w.-]+", "-", plain).strip("._-")[:100] or "model") + "-catalogpair"
+
+
+def load_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
+    """A MODEL argument (a recipe's name, a recipe file or a SOURCE), with KEY=VALUE settings applied."""
+    named = named_recipes()
+    if model in named or model.lower().endswith(".toml"):
+        path = named.get(model, Path(model).expanduser())
+        document = read_recipe(path)
+        source = document["source"]
+        local = (path.parent / source["path"]).absolute() if "path" in source else None
+        origin = Origin(source.get("repo"), source.get("revision"), local, source.get("files", []))
+    elif "/" in model or model.lower().endswith(".gguf") or (model and Path(model).exists()):
+        origin = parse_origin(model)
+        document = {"pack": default_pack_name(origin)}
+    else:
+        raise BadInput(f"There is no recipe, file or folder named {model!r}. {suggest(model, named)}")
+    values = document.get("settings", {}) | _parse_overrides(overrides)
+    settings = Settings.of(values)
+    if sum(settings.chunks) > settings.history:
+        raise BadInput(
+            f"{model}: the chunks {list(settings.chunks)} do not fit a history of {settings.history}. "
+            "Raise history or choose smaller chunks."
+        )
+    cpu = asdict(Quantization()) | document.get("cpu", {})
+    quantization = Quantization(int(cpu["bits"]), int(cpu["block"]), cpu["symmetric"])
+    return Recipe(
+        model, document["pack"], origin, values.get("runtime"), settings, quantization,
+        document.get("license"), document.get("credits", []),
+    )  # fmt: skip
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    """The valid content of a recipe file."""
+    if path.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{path} is larger than the limit of 1 MiB for a recipe. Check the path.")
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise BadInput(
+            f"{path} is not valid TOML in UTF-8 ({error}). Correct it and save it again."
+        ) from None
+    if (version := document.get("schema_version", RECIPE_VERSION)) != RECIPE_VERSION:
+        raise BadInput(
+            f"{path}: recipe version {version!r} is unknown; this npupack reads version 1. Upgrade npupack."
+        )
+    problems = schema_problems(document, "schemas/recipe.schema.json")
+    if not problems and document["source"].keys() - {"files"} not in ({"repo", "revision"}, {"path"}):
+        problems.append("source: give either repo and revision, or path.")
+    if problems:
+        raise BadInput(
+            f"{path} is not a valid recipe. Correct it:" + "".join(f"\n  {each}" for each in problems)
+        )
+    return document
+
+
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, _, text = (piece.strip() for piece in override.partition("="))
+        if key not in SETTINGS:
+            raise BadInput(f"--set {override}: there is no setting {key!r}. {suggest(key, SETTINGS)}")
+        spelled = {"runtime": repr(text.strip("\"'")), "chunks": f"[{text.strip('[]')}]"}.get(
+            key, text.lower()
+        )
+        try:
+            values[key] = tomllib.loads(f"value = {spelled}")["value"]
+        except (ValueError, RecursionError):
+            values[key] = text
+    document = {"schema_version": RECIPE_VERSION, "pack": "any", "source": {}, "settings": values}
+    if problems := schema_problems(document, "schemas/recipe.schema.json"):
+        raise BadInput(" ".join(f"--set {problem.removeprefix('settings.')}" for problem in problems))
+    return values
