@@ -1,0 +1,110 @@
+"""Appends ops to a graph, working out each result's shape."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from pipeline.graph.ir import Array, Graph, Op, Param, Shape, Tensor
+
+
+class Builder:
+    """Results are named `<scope>_<kind>_<n>`, so that a report can say where a tensor lies."""
+
+    def __init__(self, name: str) -> None:
+        self.graph = Graph(name)
+        self.scope = "in"
+
+    def input(self, name: str, shape: Shape, dtype: str) -> Tensor:
+        tensor = Tensor(name, shape, dtype)
+        self.graph.inputs.append(tensor)
+        return tensor
+
+    def output(self, name: str, tensor: Tensor) -> Tensor:
+        """Makes the result of the latest op a graph output, under a name of the caller's."""
+        last = self.graph.ops[-1]
+        assert last.outputs == (tensor,)
+        named = Tensor(name, tensor.shape, tensor.dtype)
+        self.graph.ops[-1] = Op(last.kind, last.inputs, (named,), last.params)
+        self.graph.outputs.append(named)
+        return named
+
+    def tap(self, name: str, pieces: list[Tensor]) -> None:
+        """Marks a value for the numerical check. Its pieces join along axis 1."""
+        self.graph.taps[f"{self.scope}.{name}"] = pieces
+
+    def constant(self, name: str, values: Array) -> Tensor:
+        with np.errstate(over="ignore"):
+            return Tensor(name, values.shape, data=values.astype(np.float16))
+
+    def op(
+        self, kind: str, inputs: Sequence[Tensor], shape: Shape, dtype: str = "float16", **params: Param
+    ) -> Tensor:
+        result = Tensor(f"{self.scope}_{kind}_{len(self.graph.ops)}", shape, dtype)
+        self.graph.ops.append(Op(kind, tuple(inputs), (result,), params))
+        return result
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return self.op("Cast", [x], x.shape, dtype)
+
+    def reshape(self, x: Tensor, *shape: int) -> Tensor:
+        assert math.prod(shape) == math.prod(x.shape)
+        return self.op("Reshape", [x], shape, x.dtype)
+
+    def transpose(self, x: Tensor, *perm: int) -> Tensor:
+        return self.op("Transpose", [x], tuple(x.shape[axis] for axis in perm), perm=perm)
+
+    def tile(self, x: Tensor, *multiples: int) -> Tensor:
+        shape = tuple(size * times for size, times in zip(x.shape, multiples, strict=True))
+        return x if shape == x.shape else self.op("Tile", [x], shape, multiples=multiples)
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        if len(parts) == 1:
+            return parts[0]
+        return self.op(
+            "Concat", parts, _resized(parts[0].shape, axis, sum(p.shape[axis] for p in parts)), axis=axis
+        )
+
+    def split(self, x: Tensor, count: int, axis: int) -> list[Tensor]:
+        """`count` equal pieces."""
+        if count == 1:
+            return [x]
+        size = x.shape[axis] // count
+        stem = f"{self.scope}_Split_{len(self.graph.ops)}"
+        pieces = [Tensor(f"{stem}_{index}", _resized(x.shape, axis, size)) for index in range(count)]
+        cuts = tuple(accumulate([size] * (count - 1)))
+        self.graph.ops.append(Op("Split", (x,), tuple(pieces), {"axis": axis, "split_index": cuts}))
+        return pieces
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.op("ElementWiseAdd", [a, b], np.broadcast_shapes(a.shape, b.shape))
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.op("ElementWiseMultiply", [a, b], np.broadcast_shapes(a.shape, b.shape))
+
+    def matmul(self, a: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
+        columns = b.shape[-2 if transposed else -1]
+        return self.op("MatMul", [a, b], (*a.shape[:-1], columns), transpose_in1=transposed)
+
+    def softmax(self, x: Tensor) -> Tensor:
+        return self.op("Softmax", [x], x.shape, axis=len(x.shape) - 1)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.op("Sigmoid", [x], x.shape))
+
+    def rms_norm(self, x: Tensor, name: str, gamma: Array, eps: float) -> Tensor:
+        """Over the last axis."""
+        constants = [self.constant(name, gamma), self.constant(f"{name}_beta", np.zeros_like(gamma))]
+        return self.op("RmsNorm", [x, *constants], x.shape, epsilon=eps, axes=(len(x.shape) - 1,))
+
+    def linear(self, x: Tensor, name: str, integers: Array, scales: Array, bias: Array | None) -> Tensor:
+        """Rows of `x` times 8-bit weights of shape [out, in]."""
+        inputs = [x, Tensor(name, integers.shape, "int8", integers, scales)]
+        if bias is not None:
+            inputs.append(self.constant(f"{name}_bias", bias))
+        return self.op("FullyConnected", inputs, (math.prod(x.shape[:-1]), len(integers)))
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])

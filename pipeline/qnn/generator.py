@@ -1,0 +1,61 @@
+"""Run the SDK's qnn-context-binary-generator."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.atomic import scratch
+from pipeline.documents import dump_json
+from pipeline.errors import CouldNotFinish
+from pipeline.qnn.compiler import DLC_MODEL, EXTENSIONS, Compiler
+from pipeline.qnn.library import HTP
+from pipeline.qnn.target import HVX_THREADS, OPTIMIZATION, Target
+from pipeline.workers import describe_exit
+
+
+def generate(compiler: Compiler, dlcs: Sequence[Path], target: Target, binary: Path) -> None:
+    """Compile the DLCs, which are named after their graphs, into one binary. Its success proves nothing."""
+    assert compiler.generator is not None
+    libraries, chip = compiler.libraries, target.chip
+    graph_settings = {
+        "graph_names": [dlc.stem for dlc in dlcs],
+        "vtcm_mb": chip.vtcm_mb,
+        "O": OPTIMIZATION,
+        "fp16_relaxed_precision": 1,
+        "hvx_threads": HVX_THREADS,
+    }
+    htp_config = {
+        "graphs": [graph_settings],
+        "devices": [{"soc_id": chip.soc_model, "dsp_arch": chip.name}],
+        "context": {"weight_sharing_enabled": target.share_weights},
+    }
+    extensions = {"shared_library_path": f"lib/{EXTENSIONS}", "config_file_path": "htp.json"}
+    with scratch(dlcs[0].parent) as work:
+        # Only short relative paths reach the program, whose lists are split at commas and colons.
+        (work / "lib").symlink_to(libraries)
+        for dlc in dlcs:
+            (work / dlc.name).symlink_to(dlc)
+        (work / "htp.json").write_bytes(dump_json(htp_config))
+        (work / "config.json").write_bytes(dump_json({"backend_extensions": extensions}))
+        command = [
+            str(compiler.generator),
+            *("--backend", f"lib/{HTP}", "--model", f"lib/{DLC_MODEL}"),
+            *("--dlc_path", ",".join(dlc.name for dlc in dlcs)),
+            *("--binary_file", "graph", "--output_dir", "out", "--config_file", "config.json"),
+        ]
+        print(*command, htp_config, sep="\n")
+        search_path = os.pathsep.join(filter(None, [str(work / "lib"), os.environ.get("LD_LIBRARY_PATH")]))
+        environment = {**os.environ, "LD_LIBRARY_PATH": search_path}
+        try:
+            status = subprocess.run(command, cwd=work, env=environment, stdin=subprocess.DEVNULL).returncode
+        except OSError as error:
+            raise CouldNotFinish(
+                f"{compiler.generator} cannot start: {error.strerror}. Unpack the SDK again."
+            ) from None
+        if status:
+            raise CouldNotFinish(f"{compiler.generator.name} {describe_exit(status)}")
+        if not (work / "out/graph.bin").is_file():
+            raise CouldNotFinish(f"{compiler.generator.name} reported success but wrote no binary.")
+        shutil.move(work / "out/graph.bin", binary)

@@ -1,0 +1,124 @@
+"""What a context binary really holds, as Qualcomm's system library reads it."""
+
+from ctypes import POINTER, byref, c_uint64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.errors import BadInput
+from pipeline.graph.ir import Array, Shape
+from pipeline.hashing import is_lfs_pointer
+from pipeline.qnn import abi
+from pipeline.qnn.library import SYSTEM, Library, QnnError
+
+HTP_BACKEND_ID = 6
+TYPE_NAMES = {code: name for name, code in abi.DATA_TYPES.items()}
+
+
+@dataclass(frozen=True, order=True)
+class TensorInfo:
+    """An input or an output."""
+
+    name: str
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class GraphInfo:
+    """One graph, and the settings that it was compiled with."""
+
+    name: str
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    optimization: int
+    vtcm_mb: int
+    spill_fill_bytes: int
+
+
+@dataclass(frozen=True)
+class BinaryInfo:
+    """One context binary."""
+
+    build_id: str
+    soc_model: int
+    arch: int
+    size: int
+    graphs: list[GraphInfo]
+
+
+@dataclass(frozen=True)
+class OpenBinary:
+    """A mapped binary, and the system library's own structs for it."""
+
+    content: Array
+    info: abi.BinaryInfoV3
+
+    @property
+    def address(self) -> c_void_p:
+        return c_void_p(self.content.ctypes.data)
+
+    @property
+    def size(self) -> c_uint64:
+        return c_uint64(self.content.size)
+
+    @property
+    def graphs(self) -> list[abi.GraphInfo]:
+        return self.info.graphs[: self.info.graph_count]
+
+
+def unreadable(path: Path, cause: str) -> BadInput:
+    """The error for a file that is no usable context binary."""
+    return BadInput(f"{path} is not a usable QNN context binary: {cause}. Build or download it again.")
+
+
+def open_binary(libraries: Path, path: Path) -> OpenBinary:
+    """A damaged file can crash the library, so call this in a process of its own."""
+    size = path.stat().st_size
+    if size == 0 or is_lfs_pointer(path):
+        raise unreadable(path, "it is a Git LFS pointer" if size else "it is empty")
+    content = np.memmap(path, np.uint8, "c")
+    system, found = Library(libraries / SYSTEM), POINTER(abi.BinaryInfo)()
+    try:
+        reader = system.create("systemContextCreate")
+        system.call(
+            "systemContextGetMetaData", reader, c_void_p(content.ctypes.data), c_uint64(size), byref(found)
+        )
+    except QnnError:
+        raise unreadable(path, "it is truncated, damaged or of another format") from None
+    opened = OpenBinary(content, found.contents.v3)
+    if opened.info.backend_id != HTP_BACKEND_ID:
+        raise unreadable(path, f"it is for backend {opened.info.backend_id}, not for the Hexagon NPU")
+    if found.contents.version != 3 or any(graph.version != 3 for graph in opened.graphs):
+        raise unreadable(path, "its compiler is too old to record the chip and the settings")
+    if opened.info.blob_size > size:
+        raise unreadable(path, f"it is truncated, with {size} bytes of more than {opened.info.blob_size}")
+    return opened
+
+
+def describe_tensor(tensor: abi.Tensor) -> TensorInfo:
+    """A tensor's name, type and shape."""
+    fields = tensor.v1
+    dtype = TYPE_NAMES.get(fields.dtype, hex(fields.dtype))
+    return TensorInfo(fields.name.decode(errors="replace"), dtype, tuple(fields.dims[: fields.rank]))
+
+
+def read_binary(libraries: Path, path: Path) -> BinaryInfo:
+    """Describe a binary, its graphs in their own order."""
+    opened = open_binary(libraries, path)
+    graphs = []
+    for graph in opened.graphs:
+        info = graph.info
+        blob = info.blob.contents if info.blob else abi.HtpGraphBlob()
+        inputs = [describe_tensor(tensor) for tensor in info.inputs[: info.input_count]]
+        outputs = [describe_tensor(tensor) for tensor in info.outputs[: info.output_count]]
+        name = info.name.decode(errors="replace")
+        # The headers document megabytes; 2.47 answers in bytes.
+        vtcm_mb = blob.vtcm >> 20 or blob.vtcm
+        graphs.append(GraphInfo(name, inputs, outputs, blob.optimization, vtcm_mb, blob.spill_fill_bytes))
+    whole = opened.info
+    arch = whole.metadata.contents.arch if whole.metadata else 0
+    return BinaryInfo(
+        whole.build_id.decode(errors="replace"), whole.soc_model, arch, opened.content.size, graphs
+    )

@@ -1,0 +1,51 @@
+"""Hold a binary to what was asked for. Both compilers can report success over a wrong result."""
+
+from collections.abc import Iterator, Sequence
+
+from pipeline.graph.ir import Graph, Tensor
+from pipeline.qnn.compiler import runtime_of
+from pipeline.qnn.readback import BinaryInfo, TensorInfo
+from pipeline.qnn.target import OPTIMIZATION, Target
+
+
+def differences(found: BinaryInfo, graphs: Sequence[Graph], target: Target, build_id: str) -> Iterator[str]:
+    """Each way in which the binary is not these graphs, compiled for this target by this compiler."""
+    chip = target.chip
+    if (found.arch, found.soc_model) != (chip.arch, chip.soc_model):
+        yield (
+            f"its architecture is v{found.arch} (soc_model {found.soc_model}), "
+            f"not {chip.name} (soc_model {chip.soc_model})"
+        )
+    if runtime_of(found.build_id) != runtime_of(build_id):
+        yield f"its build id is {found.build_id}, not {build_id}"
+    found_names, names = ([graph.name for graph in side] for side in (found.graphs, graphs))
+    if sorted(found_names) != sorted(names):
+        yield f"it holds the graphs {found_names}, not {names}"
+        return
+    for graph in graphs:
+        info = found.graphs[found_names.index(graph.name)]
+        if info.optimization != OPTIMIZATION:
+            yield (
+                f"{graph.name} has optimisation level {info.optimization}, not {OPTIMIZATION}, "
+                "as when graph_names is ignored"
+            )
+        if info.vtcm_mb != chip.vtcm_mb:
+            yield f"{graph.name} uses {info.vtcm_mb} MB of VTCM, not {chip.vtcm_mb}"
+        for side, has, wants in (
+            ("inputs", info.inputs, graph.inputs),
+            ("outputs", info.outputs, graph.outputs),
+        ):
+            if odd := sorted(set(has) ^ set(map(_info, wants))):
+                yield f"{graph.name} has other {side} than were asked for, starting at {odd[0].name}"
+    weights = sum(
+        t.data.size for op in graphs[0].ops for t in op.inputs if t.data is not None and t.dtype == "int8"
+    )
+    if found.size < weights:
+        yield f"its {found.size} bytes cannot hold {weights} weights"
+    # In a small binary, the graphs' own code outweighs a second copy of the weights.
+    if target.share_weights and len(graphs) > 1 and found.size > 1.5 * weights + len(graphs) * (4 << 20):
+        yield f"its graphs do not share their weights: it has {found.size} bytes for {weights} weights"
+
+
+def _info(tensor: Tensor) -> TensorInfo:
+    return TensorInfo(tensor.name, tensor.dtype, tensor.shape)
