@@ -1,0 +1,94 @@
+"""Hold compiled code, run on Qualcomm's emulator, to the host's run of the same graph."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from pipeline.check import verdict
+from pipeline.check.measures import COMPILED_LIMIT, by_token, relative_error, rounded
+from pipeline.chips import Chip
+from pipeline.graph import interface
+from pipeline.graph.ir import Array
+from pipeline.graph.parts import Part
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One layer's real inputs and the host's results, by chunk size."""
+
+    feeds: dict[int, dict[str, Array]]
+    outputs: dict[int, dict[str, Array]]
+
+    def save(self, path: Path) -> None:
+        arrays: dict[str, Any] = {
+            f"{side} {rows} {name}": values
+            for side, by_rows in vars(self).items()
+            for rows, tensors in by_rows.items()
+            for name, values in tensors.items()
+        }
+        np.savez(path, **arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> "Sample":
+        sample = cls(defaultdict(dict), defaultdict(dict))
+        for key, values in np.load(path).items():
+            side, rows, name = key.split()
+            getattr(sample, side)[int(rows)][name] = values
+        return sample
+
+
+def stay_on_one_core() -> None:
+    """The emulator's threads wait by spinning: a second core adds CPU time and no speed."""
+    os.sched_setaffinity(0, {psutil.Process().cpu_num()})
+
+
+def hold_to_host(
+    part: Part,
+    chip: Chip,
+    feeds: Mapping[str, Array],
+    found: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    count: int | None = None,
+) -> float:
+    """The worst error of any output, over the first `count` rows: those that are not padding."""
+    rows, worst = len(feeds[interface.HIDDEN_IN]), 0.0
+    for place, name, index in _outputs(part):
+        ours, theirs = (_rows(name, side[name][index])[:count] for side in (found, expected))
+        before = by_token(feeds[interface.HIDDEN_IN])[:count] if name == interface.HIDDEN_OUT else None
+        error = float(relative_error(ours, theirs, before).max())
+        if error > COMPILED_LIMIT:
+            raise verdict.failure(
+                place,
+                f"compiled for {chip.name}, at chunk size {rows}, it is off by {error:.0%} "
+                "on the emulator against the host's run of the same graph (the limit is "
+                f"{COMPILED_LIMIT:.0%})",
+                "the compiler gets an op wrong at this shape",
+                "Try other chunk sizes (--set chunks=...) or another QAIRT release, and please report it.",
+            )
+        worst = max(worst, error)
+    return rounded(worst)
+
+
+def _outputs(part: Part) -> list[tuple[str, str, slice]]:
+    """In the order they are computed: what to call each, its output, and which slice of that."""
+    whole = slice(None)
+    if part.layers is None:
+        return [("lm_head, tensor logits", interface.LOGITS, whole)]
+    outputs = []
+    for index in range(2 * len(part.layers)):
+        place = f"layer {part.layers[index // 2]}, tensor {'KV'[index % 2]}"
+        outputs += [
+            (place, interface.STATE_OUT.format(index), whole),
+            (place, interface.NEW_KV, slice(index, index + 1)),
+        ]
+    return [*outputs, (f"{part.label}, tensor hidden", interface.HIDDEN_OUT, whole)]
+
+
+def _rows(name: str, values: Array) -> Array:
+    return by_token(values[0] if name == interface.LOGITS else values)

@@ -1,0 +1,68 @@
+"""How far apart two results are, and how far apart they may be. docs/check.md has the margins."""
+
+import numpy as np
+
+from pipeline.graph.ir import Array
+
+FLOAT16_MAX = 65504.0
+
+# The pack against the same integers in float32, at the worst token of any one layer.
+GRAPH_LIMIT = 0.05
+# Compiled code on the emulator against the host's run of the same graph.
+COMPILED_LIMIT = 0.05
+# The reference against MNN's own CPU runtime: two float32 runs of the same weights.
+RUNTIME_LIMIT = 0.002
+# The pack against the download, which adds the loss from quantization.
+DRIFT_LIMIT = 0.5
+KL_LIMIT = 0.15
+TOP1_LIMIT = 0.6
+# Other prompts reach higher peaks than the passage does.
+HEADROOM_LIMIT = 1.25
+
+
+def by_token(values: Array) -> Array:
+    """[1, heads, tokens, size] as [tokens, heads * size]. Anything else has its tokens first already."""
+    if values.ndim == 4:
+        values = values[0].transpose(1, 0, 2)
+    return values.reshape(len(values), -1).astype(np.float32, copy=False)
+
+
+def relative_error(found: Array, expected: Array, before: Array | None = None) -> Array:
+    """For each token, the length of the error over the length of the expected value. NaN counts as infinite.
+
+    For a residual stream, `before` is its earlier value. The error is then held against the change
+    alone, less the stream's own float16 rounding, so that one huge channel cannot hide the others.
+    """
+    with np.errstate(all="ignore"):
+        error = np.abs(found - expected)
+        if before is not None:
+            error = np.maximum(error - np.maximum(np.abs(expected), np.abs(before)) / 512, 0)
+            expected = expected - before
+        size = np.linalg.norm(expected, axis=1)
+        # A token at which the tensor all but vanishes is held against the typical token.
+        ratio = np.linalg.norm(error, axis=1) / np.maximum(size, max(np.median(size) / 2, 1e-6))
+    return np.where(np.isnan(ratio), np.inf, ratio)
+
+
+def kl_divergence(found: Array, expected: Array) -> Array:
+    """For each row of logits, KL(expected, found) in nats."""
+    rows = []
+    for ours, theirs in zip(found, expected, strict=True):
+        q, p = _log_softmax(ours), _log_softmax(theirs)
+        rows.append(np.exp(p) @ (p - q))
+    return np.nan_to_num(np.maximum(rows, 0), nan=np.inf)
+
+
+def top1_agreement(found: Array, expected: Array) -> float:
+    """The share of rows with the same most likely token."""
+    return float(np.mean(found.argmax(1) == expected.argmax(1)))
+
+
+def rounded(value: float) -> float:
+    """Two significant digits: what a figure can be trusted to on another CPU."""
+    return float(f"{value:.2g}")
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
