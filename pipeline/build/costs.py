@@ -1,0 +1,55 @@
+"""Rough time and memory of each kind of job: enough to order jobs, size the pool and show an estimate."""
+
+from dataclasses import dataclass
+
+from pipeline.architecture import Architecture
+from pipeline.graph.parts import Part
+from pipeline.settings import Settings
+
+PROCESS_BYTES = 500_000_000
+# The emulator multiplies in tiles of this many rows, however few are used.
+TILE_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Cost:
+    """CPU seconds, and peak bytes."""
+
+    seconds: float
+    memory: int
+
+
+def compilation(arch: Architecture, part: Part, chips: int) -> Cost:
+    weights = part.weights(arch)
+    attention = 0.05 * arch.heads * len(part.layers or ())
+    return Cost(
+        0.2 + chips * (attention + weights * 4e-8), PROCESS_BYTES + weights * (14 if part.layers else 8)
+    )
+
+
+def host_check(arch: Architecture) -> Cost:
+    return Cost(
+        3 + arch.weights * 2.5e-8,
+        PROCESS_BYTES + 8 * arch.layer_weights + arch.head_weights + 5000 * arch.vocabulary,
+    )
+
+
+def mnn_check(arch: Architecture) -> Cost:
+    return Cost(
+        3 + arch.weights * 1e-8, PROCESS_BYTES + 4 * min(arch.weights, 320_000_000) + 8 * arch.head_weights
+    )
+
+
+def emulation(arch: Architecture, layers: int, rows: int, settings: Settings) -> Cost:
+    """Of that many layers, or of the head if there are none."""
+    attention = 2 * arch.heads * arch.head_dim * (settings.history + rows)
+    products = layers * (arch.layer_weights + attention) or arch.head_weights
+    return Cost(
+        0.5 + products * max(rows, TILE_ROWS) * 9.5e-9,
+        PROCESS_BYTES + 14 * max(layers, 1) * arch.layer_weights,
+    )
+
+
+def pack_bytes(arch: Architecture, settings: Settings) -> int:
+    """The disk that one chip's folder takes."""
+    return int(arch.weights * 1.05) * (1 if settings.share_weights else len(settings.chunks)) + 4_000_000

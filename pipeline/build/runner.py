@@ -1,0 +1,43 @@
+"""Run tasks in worker processes, with the cache in front of them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pipeline.build.toolchain import fingerprint
+from pipeline.cache import Cache, Entry, digest
+from pipeline.workers import Workers
+
+# Imported once, by the process that the workers are forked from.
+PRELOAD = ["pipeline.build.tasks", "pipeline.export.quantize"]
+
+
+def job_key(kind: str, *facts: object) -> str:
+    """The cache key of a job whose result these facts decide."""
+    return f"{kind}-{digest(fingerprint(), *facts)}"
+
+
+class Runner:
+    """No process is started until a task needs one."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+
+    @cached_property
+    def workers(self) -> Workers:
+        return Workers("forkserver", PRELOAD)
+
+    @contextmanager
+    def run(self, what: str, task: Callable[..., Any], *args: Any) -> Iterator[tuple[Any, Path]]:
+        """The task's result, and the folder that it filled, which lasts as long as the block."""
+        with self.cache.scratch() as folder:
+            out, work = folder / "out", folder / "work"
+            out.mkdir()
+            work.mkdir()
+            yield self.workers.run(what, task, *args, out, work), out
+
+    def run_and_keep(self, key: str, what: str, task: Callable[..., Any], *args: Any) -> Entry:
+        with self.run(what, task, *args) as (result, out):
+            return self.cache.put(key, result, out)

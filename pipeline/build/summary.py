@@ -1,0 +1,36 @@
+"""A finished chip folder and its check, in words."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.pack.manifest import ChipEntry
+from pipeline.units import format_size
+
+
+def describe_chip(folder: Path, entry: ChipEntry) -> str:
+    size = format_size(sum(file["size"] for file in entry["files"]))
+    lines = [
+        f"{folder}: {size}, for {entry['soc']} with QAIRT {entry['min_runtime']}+ and MNN {entry['min_mnn']}+"
+    ]
+    if check := entry["check"]:
+        emulator = check["emulator"]
+        lines += describe_host_check(check)
+        error = max(emulator["error_by_chunk"].values())
+        lines.append(f"compiled layer {emulator['layer']} on the emulator: error {error:.2%}")
+    else:
+        lines.append("not checked, so it cannot be published")
+    return "\n  ".join(lines)
+
+
+def describe_host_check(check: dict[str, Any]) -> list[str]:
+    loss, float16, mnn = check["against_download"], check["float16"], check["mnn_runtime"]
+    return [
+        f"against the download: KL divergence {loss['kl']:g}, top-1 agreement {loss['top1']:.0%}",
+        f"against the same integers in float32: worst error {max(check['graph_error'].values()):.2%}",
+        f"float16 headroom: {float16['headroom']:g}x, least in layer {float16['layer']}",
+        f"reader against MNN's CPU runtime: {_mnn(mnn)}",
+    ]
+
+
+def _mnn(result: dict[str, Any]) -> str:
+    return f"error {result['error']:g}" if result["ran"] else f"NOT RUN, because {result['reason']}"

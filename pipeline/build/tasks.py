@@ -1,0 +1,112 @@
+"""What the worker processes run. Each task fills `out`, may use `work`, and returns a JSON value.
+
+The parent imports this module only to name its tasks, so torch and Transformers are imported inside them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.architecture import Architecture
+from pipeline.check.compiled import Sample, hold_to_host, stay_on_one_core
+from pipeline.check.runtime import tokenize_passage
+from pipeline.chips import Chip
+from pipeline.graph.decoder import part_graphs
+from pipeline.graph.ir import Graph
+from pipeline.graph.parts import Part
+from pipeline.qnn.compile import Compilation
+from pipeline.qnn.compiler import Compiler
+from pipeline.qnn.target import Target
+from pipeline.settings import Quantization, Settings
+from pipeline.source.locate import Source
+from pipeline.source.model import Model, Tensors, read_model
+from pipeline.source.selection import GGUF, MNN
+
+BINARY, SAMPLE = "graph.bin", "sample.npz"
+
+
+@dataclass(frozen=True)
+class PartSpec:
+    """All that a part's graphs are made from."""
+
+    arch: Architecture
+    part: Part
+    tensors: Tensors
+    settings: Settings
+
+    @classmethod
+    def of(cls, model: Model, part: Part, settings: Settings) -> "PartSpec":
+        return cls(model.arch, part, model.tensors.select(part.layers), settings)
+
+    def graphs(self) -> list[Graph]:
+        from pipeline.export.quantize import quantize
+
+        return part_graphs(self.arch, self.part, quantize(self.tensors), self.settings)
+
+    def compilation(self, compiler: Compiler, work: Path) -> Compilation:
+        return Compilation(compiler, self.graphs(), work, self.part.label)
+
+    def target(self, chip: Chip) -> Target:
+        return Target(chip, self.settings.share_weights)
+
+
+def compile_part(spec: PartSpec, chips: Sequence[Chip], compiler: Compiler, out: Path, work: Path) -> Any:
+    """Quantize once, then compile for each chip, into a folder of the chip's name."""
+    compilation, results = spec.compilation(compiler, work), {}
+    for chip in chips:
+        (out / chip.name).mkdir()
+        results[chip.name] = asdict(compilation.write(spec.target(chip), out / chip.name / BINARY))
+    return results
+
+
+def convert(source: Source, quantization: Quantization, out: Path, work: Path) -> dict[str, float]:
+    """Any source to an MNN model, through llmexport, held to the source's logits."""
+    from pipeline.check.conversion import Original
+    from pipeline.export.exporter import run_llmexport
+    from pipeline.export.staging import stage_checkpoint
+    from pipeline.source.checkpoint import write_checkpoint
+
+    checkpoint = work / "checkpoint"
+    checkpoint.mkdir()
+    shown_as = source.folder / source.names[0] if source.kind == GGUF else source.folder
+    if source.kind == MNN:
+        write_checkpoint(read_model(source.folder), checkpoint)
+    elif source.kind == GGUF:
+        from pipeline.export.gguf import gguf_to_checkpoint
+
+        gguf_to_checkpoint(shown_as, checkpoint)
+    else:
+        stage_checkpoint(source, checkpoint)
+    original = Original(checkpoint, shown_as)
+    run_llmexport(checkpoint, original.frequencies, quantization, out)
+    converted = read_model(out)
+    return original.hold(converted, tokenize_passage(converted, work))
+
+
+def check_on_host(model: Model, settings: Settings, out: Path, work: Path) -> dict[str, Any]:
+    """The host half of the check. Leaves the sample that the emulator repeats."""
+    from pipeline.check.host import HostCheck
+
+    check = HostCheck(model, settings, tokenize_passage(model, work))
+    figures = check.run()
+    check.sample.save(out / SAMPLE)
+    return {**figures, "sample_layer": check.sample_layer}
+
+
+def check_against_mnn(model: Model, out: Path, work: Path) -> dict[str, Any]:
+    """The reference, held to MNN's own CPU runtime."""
+    from pipeline.check.reader import hold_to_mnn
+
+    return hold_to_mnn(model, tokenize_passage(model, work), work)
+
+
+def check_compiled(
+    spec: PartSpec, chip: Chip, compiler: Compiler, sample: Path, rows: int, out: Path, work: Path
+) -> float:
+    """One layer, compiled for one chip, on the emulator at one chunk size."""
+    recorded = Sample.load(sample)
+    stay_on_one_core()
+    context = spec.compilation(compiler, work).runnable(spec.target(chip), work / BINARY)
+    found = context.run(spec.part.graph_name(rows), recorded.feeds[rows])
+    return hold_to_host(spec.part, chip, recorded.feeds[rows], found, recorded.outputs[rows])

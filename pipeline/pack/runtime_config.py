@@ -1,0 +1,32 @@
+"""A chip folder's two config files, made from the download's own, and the MNN release that they need."""
+
+from typing import Any
+
+from pipeline.documents import dump_json
+from pipeline.settings import Settings
+
+CONFIG_QNN, LLM_CONFIG = "config_qnn.json", "qnn/llm_config.json"
+# These would send the runtime to other folders than the pack's.
+DROPPED = ("base_dir", "npu_model_dir")
+
+
+def runtime_configs(
+    config: dict[str, Any], llm_config: dict[str, Any], settings: Settings, driver: str
+) -> dict[str, bytes]:
+    """MNN opens neither of the download's files for a pack, so all their keys carry over."""
+    own = {
+        "llm_model": driver,
+        "llm_config": LLM_CONFIG,
+        "backend_type": "cpu",
+        "chunk_limits": settings.chunks,
+    }
+    outer = {key: value for key, value in config.items() if key not in DROPPED}
+    # The inner file wins over the outer one.
+    inner = {key: value for key, value in llm_config.items() if key not in (*own, *DROPPED)}
+    return {CONFIG_QNN: dump_json(outer | own), LLM_CONFIG: dump_json(inner | {"attention_mask": "float"})}
+
+
+def minimum_mnn(llm_config: dict[str, Any]) -> str:
+    """Attention on the NPU needs 3.5.0, which knows `tie_embeddings` only as a list of five."""
+    tie = llm_config.get("tie_embeddings")
+    return "3.6.0" if tie and (isinstance(tie, dict) or len(tie) > 5) else "3.5.0"
