@@ -16,6 +16,7 @@ from pipeline.settings import Quantization, Settings
 
 RECIPE_VERSION = 1
 MAX_BYTES = 1 << 20
+LOCAL_RECIPES = Path("packs")
 SETTINGS = ("runtime", "history", "chunks", "share_weights")
 
 
@@ -50,7 +51,7 @@ def named_recipes() -> dict[str, Path]:
     """The recipes that ship with npupack, and those in ./packs, which win."""
     return {
         path.stem: path
-        for folder in (DATA / "packs", Path("packs"))
+        for folder in (DATA / "packs", LOCAL_RECIPES)
         for path in sorted(folder.glob("*.toml"))
     }
 

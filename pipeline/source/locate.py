@@ -1,18 +1,25 @@
 """Bring a source onto this machine, hash it, and claim a revision only where its files prove one."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.cache import Cache, digest
 from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.hashing import FileEntry, describe_files
-from pipeline.pack.manifest import Pairing
+from pipeline.pack.manifest import Pairing, is_safe_path
 from pipeline.pack.tree import LocalTree, compare
 from pipeline.recipe import Origin
 from pipeline.source.configs import require_file
-from pipeline.source.selection import GGUF, SIDECAR, select_files
+from pipeline.source.selection import (
+    CARD,
+    COMPANIONS,
+    SIDECAR,
+    SIDECAR_TOKENIZERS,
+    TRANSFORMERS,
+    select_files,
+)
 
 Say = Callable[[str], None]
 FULL_COMMIT = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
@@ -41,7 +48,7 @@ def locate(origin: Origin, say: Say, copy: Path | None = None) -> Source:
     """The source of an origin. `copy` is a local copy of it, to be used in place of a download."""
     local = copy or origin.path
     if local:
-        source = _read_local(local.expanduser().absolute(), origin)
+        source = read_local(local.expanduser().absolute(), [entry["path"] for entry in origin.files])
     else:
         assert origin.repo is not None
         source = _download(origin.repo, origin, say)
@@ -56,35 +63,52 @@ def locate(origin: Origin, say: Say, copy: Path | None = None) -> Source:
     return _prove_revision(source, origin.repo, origin, say) if local and origin.repo else source
 
 
-def _read_local(path: Path, origin: Origin) -> Source:
+def read_local(path: Path, pinned: Collection[str] = ()) -> Source:
+    """A folder or a .gguf file. `pinned` chooses among a folder's GGUF files."""
     if not path.exists():
         raise BadInput(f"{path} does not exist. Check the path.")
     if path.is_dir():
-        folders = ("", f"{SIDECAR}/")
-        present = [
-            folder + file.name for folder in folders for file in (path / folder).glob("*") if file.is_file()
+        candidates = [
+            *path.glob("*"),
+            *path.glob(f"{SIDECAR}/*"),
+            *map(path.joinpath, filter(is_safe_path, pinned)),
         ]
-        folder, pinned = path, [entry["path"] for entry in origin.files]
-        kind, names = select_files(str(path), present, path.joinpath, pinned)
+        present = {file.relative_to(path).as_posix() for file in candidates if file.is_file()}
+        folder = path
     elif path.suffix.lower() == ".gguf":
-        folder, kind, names = path.parent, GGUF, [path.name]
+        folder, present, pinned = path.parent, {path.name}, ()
     else:
         raise BadInput(f"{path} is neither a folder nor a .gguf file. Name the folder that holds the model.")
+    kind, names = select_files(str(folder), present, folder.joinpath, pinned)
     for name in names:
         require_file(folder / name)
     return Source(folder, kind, describe_files(folder, names))
 
 
 def _prove_revision(source: Source, repo: str, origin: Origin, say: Say) -> Source:
-    """By the recipe's own hashes if they cover every file, or else by the Hub's."""
+    """By the recipe's own hashes if they cover every file, or else by the Hub's, now or on an earlier run."""
     if FULL_COMMIT.fullmatch(origin.revision or "") and all(entry in origin.files for entry in source.files):
         return replace(source, repo=repo, revision=origin.revision)
-    from pipeline.hub.client import NotOnHub, list_tree, matches, resolve_revision
+    cache, key = Cache(), f"proof-{digest(repo, origin.revision, source.files)}"
+    if known := cache.get(key):
+        return replace(source, repo=repo, revision=known.result)
+    from pipeline.hub.client import NotOnHub, matches
+    from pipeline.source.fetch import Snapshot, require_answer
 
     try:
-        commit = resolve_revision(repo, origin.revision)
-        tree = list_tree(repo, commit)
+        require_answer(repo)
+        snapshot = Snapshot(repo, origin.revision)
+        tree = snapshot.tree
         verdicts = {name: name in tree and matches(source.folder / name, tree[name]) for name in source.names}
+        faults = [f"{name} differs" for name, same in verdicts.items() if same is False]
+        # A checkpoint builds without these, but with another chat template or other special tokens.
+        if source.kind == TRANSFORMERS and not any(name in tree for name in SIDECAR_TOKENIZERS):
+            faults += [f"{name} is missing" for name in COMPANIONS if name in tree and name not in verdicts]
+        if faults:
+            raise BadInput(
+                f"{source.folder} is not a copy of {repo}@{snapshot.commit}: {', '.join(faults)}. "
+                "Use that very download, or build the folder itself: `npupack build DIR`."
+            )
         if None in verdicts.values():
             raise CouldNotFinish("The Hub gives no hash for some of its files.")
     except (CouldNotFinish, NotOnHub) as error:
@@ -93,26 +117,31 @@ def _prove_revision(source: Source, repo: str, origin: Origin, say: Say) -> Sour
             f"revision. {error}"
         )
         return source
-    if different := [name for name, same in verdicts.items() if not same]:
-        raise BadInput(
-            f"{source.folder} is not a copy of {repo}@{commit}: {', '.join(different)} differ. "
-            "Use that very download, or build the folder itself: `npupack build DIR`."
-        )
-    return replace(source, repo=repo, revision=commit)
+    if _is_fixed(origin.revision, snapshot.commit):
+        cache.put(key, snapshot.commit)
+    return replace(source, repo=repo, revision=snapshot.commit)
 
 
 def _download(repo: str, origin: Origin, say: Say) -> Source:
-    """A full commit that was verified before, and still lies in the Hub's cache, needs no network."""
+    """A commit that was verified before, and still lies in the Hub's cache, needs no network."""
     cache, pinned = Cache(), sorted(entry["path"] for entry in origin.files)
-    key = f"download-{digest(repo, origin.revision, pinned)}"
+    key, damaged = f"snapshot-{digest(repo, origin.revision, pinned)}", []
     if known := cache.get(key):
-        folder, kind, files = Path(known.result["folder"]), known.result["kind"], known.result["files"]
-        if folder.is_dir() and not compare(LocalTree(folder), files):
-            return Source(folder, kind, files, repo, origin.revision)
-        cache.drop(key)
+        commit, place, kind, files, card = known.result
+        if Path(place).is_dir():
+            damaged = [finding.path for finding in compare(LocalTree(Path(place)), files + card)]
+            if not damaged:
+                return Source(Path(place), kind, files, repo, commit)
     from pipeline.source.fetch import fetch_model
 
-    commit, folder, kind, files = fetch_model(repo, origin.revision, pinned, say)
-    if commit == origin.revision:
-        cache.put(key, {"folder": str(folder), "kind": kind, "files": files})
+    commit, folder, kind, files = fetch_model(repo, origin.revision, pinned, say, damaged)
+    if _is_fixed(origin.revision, commit):
+        card = describe_files(folder, [CARD] if (folder / CARD).is_file() else [])
+        cache.drop(key)
+        cache.put(key, [commit, str(folder), kind, files, card])
     return Source(folder, kind, files, repo, commit)
+
+
+def _is_fixed(revision: str | None, commit: str) -> bool:
+    """Whether the revision is the commit's id or its first digits. A branch or a tag can move."""
+    return revision is not None and len(revision) >= 7 and commit.startswith(revision)

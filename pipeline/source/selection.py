@@ -3,6 +3,7 @@
 Only small files are looked into, so an unsupported model is refused before its weights are fetched.
 """
 
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ COMPANIONS = (
 SIDECAR = "mnn"
 SIDECAR_TOKENIZERS = (f"{SIDECAR}/tokenizer.txt", f"{SIDECAR}/tokenizer.mtok")
 SIDECAR_CONFIGS = (f"{SIDECAR}/config.json", f"{SIDECAR}/llm_config.json")
+CARD = "README.md"
+SPLIT_GGUF = re.compile(r"-\d{5}-of-(?!00001)\d{5}(?=\.gguf$)")
 
 
 def select_files(
@@ -37,9 +40,8 @@ def select_files(
         return name
 
     ggufs = sorted(name for name in present if name.lower().endswith(".gguf"))
-    chosen = [name for name in ggufs if name in pinned]
-    if chosen:
-        return GGUF, chosen[:1]
+    if chosen := sorted(name for name in pinned if name.lower().endswith(".gguf")):
+        return GGUF, [_whole(place, need(chosen[0]))]
     if any(DEFAULT_NAMES[key] in present for key in ("llm_model", "llm_weight", "llm_config")):
         return MNN, _mnn_files(place, present, lambda name: require_file(fetch(need(name))), need)
     if any(
@@ -48,8 +50,8 @@ def select_files(
         return TRANSFORMERS, _checkpoint_files(
             place, present, lambda name: require_file(fetch(need(name))), need
         )
-    if len(ggufs) == 1:
-        return GGUF, ggufs
+    if len({SPLIT_GGUF.sub("", name) for name in ggufs}) == 1:
+        return GGUF, [_whole(place, ggufs[0])]
     if ggufs:
         raise BadInput(
             f"{place} holds several GGUF files ({', '.join(ggufs)}). Name one: as a local file, or in a "
@@ -59,6 +61,20 @@ def select_files(
         f"{place} holds no model: no llm.mnn, no {WEIGHTS} and no .gguf file. Check the name; "
         "weights in pytorch_model.bin must be saved as safetensors first."
     )
+
+
+def split_gguf(place: object) -> BadInput:
+    """The error for one part of a GGUF model that comes in several files."""
+    return BadInput(
+        f"{place} is one part of a split GGUF model. Join the parts with `llama-gguf-split --merge`, "
+        "and name the joined file."
+    )
+
+
+def _whole(place: str, name: str) -> str:
+    if SPLIT_GGUF.search(name):
+        raise split_gguf(f"{place}/{name}")
+    return name
 
 
 def _mnn_files(
@@ -94,6 +110,10 @@ def _checkpoint_files(
 
 def checkpoint_refusal(config: dict[str, Any]) -> str | None:
     """Why a checkpoint with this config.json cannot be converted exactly. llmexport would not say."""
+    if config.get("vision_config"):
+        return f"it is a vision model ({config.get('model_type')})"
+    if any(config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
+        return f"it is a mixture of experts ({config.get('model_type')})"
     if config.get("model_type") not in FAMILIES:
         return describe_family(config.get("model_type"))
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}

@@ -1,0 +1,48 @@
+"""`npupack new`"""
+
+import click
+
+from pipeline.cli.output import json_option, print_json, say
+from pipeline.units import format_size
+
+FORMATS = {"mnn": "an MNN download", "transformers": "a Transformers checkpoint", "gguf": "a GGUF file"}
+
+
+@click.command("new")
+@click.argument("name")
+@click.option(
+    "--from",
+    "source",
+    metavar="SOURCE",
+    required=True,
+    help="A folder, a .gguf file or owner/repo[@revision].",
+)
+@click.option("--file", metavar="X.gguf", help="Which GGUF file, where the source holds several.")
+@json_option
+def command(name: str, source: str, file: str | None, as_json: bool) -> None:
+    """Write a recipe for a model, if it is supported.
+
+    packs/NAME.toml pins the full revision and the hash of every file that a build reads.
+    """
+    from pipeline.new_recipe import write_recipe
+
+    report = write_recipe(name, source, file, say)
+    if as_json:
+        print_json(report)
+        return
+    recipe = report["recipe"]
+    place, files = recipe["source"], recipe["source"]["files"]
+    shown = f"{place['repo']}@{place['revision']}" if "repo" in place else source
+    verdict = (
+        "yes, by its configuration; a build checks the weights"
+        if report["supported"]
+        else "not known: reading a GGUF file needs the [build] extra"
+    )
+    click.echo(
+        f"Wrote {report['file']}\n"
+        f"  source     {shown}\n"
+        f"  format     {FORMATS[report['format']]}, {format_size(sum(each['size'] for each in files))}\n"
+        f"  licence    {recipe.get('license', 'none found in a model card; add `license` to the recipe')}\n"
+        f"  supported  {verdict}\n"
+        f"Next: npupack build {name} --chip v75"
+    )
