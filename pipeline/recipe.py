@@ -1,5 +1,6 @@
 """A recipe: which download a pack is made from, and with which settings."""
 
+import os
 import re
 import tomllib
 import unicodedata
@@ -56,9 +57,14 @@ def named_recipes() -> dict[str, Path]:
     }
 
 
+def user_path(text: str | Path) -> Path:
+    """With a leading ~ expanded. Path.expanduser raises for a name such as ~draft."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def parse_origin(text: str) -> Origin:
     """A SOURCE argument: a folder, a .gguf file or owner/repo[@revision]."""
-    path = Path(text).expanduser()
+    path = user_path(text)
     if text and path.exists():
         return Origin(path=path.absolute())
     name, at, _ = text.partition("@")
@@ -86,7 +92,7 @@ def load_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
     """A MODEL argument (a recipe's name, a recipe file or a SOURCE), with KEY=VALUE settings applied."""
     named = named_recipes()
     if model in named or model.lower().endswith(".toml"):
-        path = named.get(model, Path(model).expanduser())
+        path = named.get(model, user_path(model))
         document = read_recipe(path)
         source = document["source"]
         local = (path.parent / source["path"]).absolute() if "path" in source else None
@@ -121,7 +127,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise BadInput(
             f"{path} is not valid TOML in UTF-8 ({error}). Correct it and save it again."
         ) from None
-    if (version := document.get("schema_version", RECIPE_VERSION)) != RECIPE_VERSION:
+    if type(version := document.get("schema_version")) is int and version > RECIPE_VERSION:
         raise BadInput(
             f"{path}: recipe version {version!r} is unknown; this npupack reads version 1. Upgrade npupack."
         )

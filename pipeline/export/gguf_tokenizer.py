@@ -16,8 +16,8 @@ from pipeline.errors import BadInput
 
 ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED)
 NORMALIZED_TO_NFC = ("qwen2", "deepseek-r1-qwen")
-# llama.cpp starts a text with BOS for these unless the file says otherwise.
-BOS_BY_DEFAULT = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken")
+# These take a word that is in the vocabulary whole, and start with BOS unless the file says otherwise.
+LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken")
 
 
 def write_tokenizer(file: Path, folder: Path) -> None:
@@ -28,7 +28,7 @@ def write_tokenizer(file: Path, folder: Path) -> None:
         tokenizer = _byte_level(parts) if byte_level else _sentencepiece(family, parts)
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise BadInput(f"{file} holds a damaged tokenizer ({error!r:.200}). Download it again.") from None
-    with_bos = config.pop("add_bos_token", parts.get("pre_tokenizer_type") in BOS_BY_DEFAULT)
+    with_bos = config.pop("add_bos_token", parts.get("pre_tokenizer_type") in LIKE_LLAMA3)
     config.pop("add_eos_token", None)
     if with_bos and config["bos_token"]:
         tokenizer.post_processor = processors.TemplateProcessing(
@@ -50,7 +50,8 @@ def _byte_level(parts: dict[str, Any]) -> Any:
         while kinds[end - 1] in trailing:
             end -= 1
     merges = [tuple(merge.split(" ")) for merge in parts["merges"]]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens[:end])}, merges))
+    vocabulary = {token: index for index, token in enumerate(tokens[:end])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=words in LIKE_LLAMA3))
     tokenizer.add_tokens(
         [
             AddedToken(token, normalized=False, special=kind == TokenType.CONTROL)

@@ -45,8 +45,8 @@ def read_header(file: Path, shown_as: object, size: int) -> Header:
         raise split_gguf(shown_as)
     family = metadata["general.architecture"]
     own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
-    if reason := _refusal(family, own):
-        raise unsupported(shown_as, reason)
+    if refusal := _refusal(family, own):
+        raise unsupported(shown_as, refusal)
     try:
         table = GgufHeader.from_file(str(file))
         config = _config(family, own, {tensor.name: tensor.shape for tensor in table.tensors})

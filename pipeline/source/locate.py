@@ -1,5 +1,6 @@
 """Bring a source onto this machine, hash it, and claim a revision only where its files prove one."""
 
+import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.hashing import FileEntry, describe_files
 from pipeline.pack.manifest import Pairing, is_safe_path
 from pipeline.pack.tree import LocalTree, compare
-from pipeline.recipe import Origin
+from pipeline.recipe import Origin, user_path
 from pipeline.source.configs import require_file
 from pipeline.source.selection import (
     CARD,
@@ -48,7 +49,7 @@ def locate(origin: Origin, say: Say, copy: Path | None = None) -> Source:
     """The source of an origin. `copy` is a local copy of it, to be used in place of a download."""
     local = copy or origin.path
     if local:
-        source = read_local(local.expanduser().absolute(), [entry["path"] for entry in origin.files])
+        source = read_local(user_path(local).absolute(), [entry["path"] for entry in origin.files])
     else:
         assert origin.repo is not None
         source = _download(origin.repo, origin, say)
@@ -82,7 +83,17 @@ def read_local(path: Path, pinned: Collection[str] = ()) -> Source:
     kind, names = select_files(str(folder), present, folder.joinpath, pinned)
     for name in names:
         require_file(folder / name)
+        if name in COMPANIONS and name.endswith(".json"):
+            _require_json(folder / name)
     return Source(folder, kind, describe_files(folder, names))
+
+
+def _require_json(path: Path) -> None:
+    """llmexport would only exit. A vocabulary is too large for `read_json`."""
+    try:
+        json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is truncated or not valid JSON ({error}). Download it again.") from None
 
 
 def _prove_revision(source: Source, repo: str, origin: Origin, say: Say) -> Source:

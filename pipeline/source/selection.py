@@ -57,6 +57,8 @@ def select_files(
             f"{place} holds several GGUF files ({', '.join(ggufs)}). Name one: as a local file, or in a "
             "recipe made by `npupack new --file`."
         )
+    if TOKENIZERS[0] in present and not any(name.endswith(".bin") for name in present):
+        need(WEIGHTS)
     raise BadInput(
         f"{place} holds no model: no llm.mnn, no {WEIGHTS} and no .gguf file. Check the name; "
         "weights in pytorch_model.bin must be saved as safetensors first."
