@@ -57,7 +57,7 @@ def test_a_gguf_computes_what_its_checkpoint_computes(name, tmp_path):
     assert ropes[0] == ropes[1]
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q5_0", "Q4_0"])
 def test_narrow_weights_arrive_with_no_second_rounding(kind, llama, tmp_path):
     found = load_file(loaded(write_gguf(llama, tmp_path / "m.gguf", kind)) / "model.safetensors")
     original, stored = load_file(llama / "model.safetensors"), gguf.GGMLQuantizationType[kind]

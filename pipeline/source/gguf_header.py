@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
-from transformers.integrations.gguf.reader import GgufHeader, read_gguf_metadata
+from transformers.integrations.gguf.reader import GGML_BLOCK, GgufHeader, read_gguf_metadata
 
 from pipeline.errors import BadInput
 from pipeline.source.configs import unsupported
@@ -24,6 +24,10 @@ RULED_OUT = {
     "attention.sliding_window": "it uses sliding-window attention",
     "pooling_type": "it is an embedding or ranking model",
 }
+
+# Transformers dequantizes every type that `gguf` does, but its header reader knows the sizes of fewer.
+# Q5_0 is among the rest, and Q4_K_M falls back on it for rows that are no multiple of 256.
+GGML_BLOCK.update({int(kind): sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items() if sizes[0] > 1})
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def read_header(file: Path, shown_as: object, size: int) -> Header:
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(config)
     except Exception as error:
-        reason = " ".join(str(error).replace(str(file), "it").split())[:300]
+        reason = " ".join(str(error).replace(str(file), "it").split())[:300].rstrip(".")
         cause = f"it has no {reason}" if isinstance(error, KeyError) else reason
         raise BadInput(
             f"{shown_as} cannot be loaded: {cause}. Download it again, or take the model in F16 or Q8_0."
