@@ -173,6 +173,16 @@ class HtpGraphBlob(Structure):
     )
 
 
+class HtpGraphMemory(Structure):
+    """Version 2 of the graph blob, which follows version 1 when `blob_size` has room for both."""
+
+    _fields_ = (("version", c_uint32), ("other_sizes", c_uint64 * 7), ("shared_weight_bytes", c_uint64))
+
+
+class HtpGraphBlobs(Structure):
+    _fields_ = (("settings", HtpGraphBlob), ("memory", HtpGraphMemory))
+
+
 class HtpContextBlob(Structure):
     _fields_ = (("version", c_uint32), ("arch", c_uint32))
 
@@ -189,7 +199,7 @@ class GraphInfoFields(Structure):
         ("updateable_count", c_uint32),
         ("updateable", POINTER(Tensor)),
         ("blob_size", c_uint32),
-        ("blob", POINTER(HtpGraphBlob)),
+        ("blob", POINTER(HtpGraphBlobs)),
         ("first_op", c_uint32),
         ("last_op", c_uint32),
     )

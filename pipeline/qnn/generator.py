@@ -1,6 +1,7 @@
 """Run the SDK's qnn-context-binary-generator."""
 
 import os
+import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from pipeline.qnn.compiler import DLC_MODEL, EXTENSIONS, Compiler
 from pipeline.qnn.library import HTP
 from pipeline.qnn.target import HVX_THREADS, OPTIMIZATION, Target
 from pipeline.workers import describe_exit
+
+LOADER_FAILED = 127
 
 
 def generate(compiler: Compiler, dlcs: Sequence[Path], target: Target, binary: Path) -> None:
@@ -45,8 +48,8 @@ def generate(compiler: Compiler, dlcs: Sequence[Path], target: Target, binary: P
             *("--dlc_path", ",".join(dlc.name for dlc in dlcs)),
             *("--binary_file", "graph", "--output_dir", "out", "--config_file", "config.json"),
         ]
-        print(*command, htp_config, sep="\n")
-        search_path = os.pathsep.join(filter(None, [str(work / "lib"), os.environ.get("LD_LIBRARY_PATH")]))
+        print(shlex.join(command), htp_config, sep="\n")
+        search_path = os.pathsep.join(filter(None, ["lib", os.environ.get("LD_LIBRARY_PATH")]))
         environment = {**os.environ, "LD_LIBRARY_PATH": search_path}
         try:
             status = subprocess.run(command, cwd=work, env=environment, stdin=subprocess.DEVNULL).returncode
@@ -54,6 +57,11 @@ def generate(compiler: Compiler, dlcs: Sequence[Path], target: Target, binary: P
             raise CouldNotFinish(
                 f"{compiler.generator} cannot start: {error.strerror}. Unpack the SDK again."
             ) from None
+        if status == LOADER_FAILED:
+            raise CouldNotFinish(
+                f"{compiler.generator} cannot start: a shared library is missing. Install the one that "
+                "the log names (the SDK needs Debian's libc++1)."
+            )
         if status:
             raise CouldNotFinish(f"{compiler.generator.name} {describe_exit(status)}")
         if not (work / "out/graph.bin").is_file():

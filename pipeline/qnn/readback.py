@@ -1,6 +1,7 @@
 """What a context binary really holds, as Qualcomm's system library reads it."""
 
-from ctypes import POINTER, byref, c_uint64, c_void_p
+import re
+from ctypes import POINTER, byref, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pipeline.qnn import abi
 from pipeline.qnn.library import SYSTEM, Library, QnnError
 
 HTP_BACKEND_ID = 6
+BUILD_ID = re.compile(rb"v?[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}(\.[!-~]*)?")
 TYPE_NAMES = {code: name for name, code in abi.DATA_TYPES.items()}
 
 
@@ -27,7 +29,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class GraphInfo:
-    """One graph, and the settings that it was compiled with."""
+    """One graph, and the settings that it was compiled with. Not every compiler records shared weights."""
 
     name: str
     inputs: list[TensorInfo]
@@ -35,6 +37,7 @@ class GraphInfo:
     optimization: int
     vtcm_mb: int
     spill_fill_bytes: int
+    shared_weight_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ def unreadable(path: Path, cause: str) -> BadInput:
 def open_binary(libraries: Path, path: Path) -> OpenBinary:
     """A damaged file can crash the library, so call this in a process of its own."""
     size = path.stat().st_size
+    if not path.is_file():
+        raise unreadable(path, "it is not a regular file")
     if size == 0 or is_lfs_pointer(path):
         raise unreadable(path, "it is a Git LFS pointer" if size else "it is empty")
     content = np.memmap(path, np.uint8, "c")
@@ -92,6 +97,10 @@ def open_binary(libraries: Path, path: Path) -> OpenBinary:
         raise unreadable(path, f"it is for backend {opened.info.backend_id}, not for the Hexagon NPU")
     if found.contents.version != 3 or any(graph.version != 3 for graph in opened.graphs):
         raise unreadable(path, "its compiler is too old to record the chip and the settings")
+    if not BUILD_ID.fullmatch(opened.info.build_id or b""):
+        raise unreadable(path, "its build id is damaged")
+    if not opened.graphs:
+        raise unreadable(path, "it holds no graph")
     if opened.info.blob_size > size:
         raise unreadable(path, f"it is truncated, with {size} bytes of more than {opened.info.blob_size}")
     return opened
@@ -104,21 +113,27 @@ def describe_tensor(tensor: abi.Tensor) -> TensorInfo:
     return TensorInfo(fields.name.decode(errors="replace"), dtype, tuple(fields.dims[: fields.rank]))
 
 
+def _describe_graph(info: abi.GraphInfoFields) -> GraphInfo:
+    has_settings, has_memory = (
+        info.blob_size >= sizeof(struct) for struct in (abi.HtpGraphBlob, abi.HtpGraphBlobs)
+    )
+    settings = info.blob.contents.settings if has_settings else abi.HtpGraphBlob()
+    memory = info.blob.contents.memory if has_memory else abi.HtpGraphMemory()
+    return GraphInfo(
+        info.name.decode(errors="replace"),
+        [describe_tensor(tensor) for tensor in info.inputs[: info.input_count]],
+        [describe_tensor(tensor) for tensor in info.outputs[: info.output_count]],
+        settings.optimization,
+        # The headers document megabytes; 2.47 answers in bytes.
+        settings.vtcm >> 20 or settings.vtcm,
+        settings.spill_fill_bytes,
+        memory.shared_weight_bytes if memory.version == 2 else None,
+    )
+
+
 def read_binary(libraries: Path, path: Path) -> BinaryInfo:
     """Describe a binary, its graphs in their own order."""
     opened = open_binary(libraries, path)
-    graphs = []
-    for graph in opened.graphs:
-        info = graph.info
-        blob = info.blob.contents if info.blob else abi.HtpGraphBlob()
-        inputs = [describe_tensor(tensor) for tensor in info.inputs[: info.input_count]]
-        outputs = [describe_tensor(tensor) for tensor in info.outputs[: info.output_count]]
-        name = info.name.decode(errors="replace")
-        # The headers document megabytes; 2.47 answers in bytes.
-        vtcm_mb = blob.vtcm >> 20 or blob.vtcm
-        graphs.append(GraphInfo(name, inputs, outputs, blob.optimization, vtcm_mb, blob.spill_fill_bytes))
-    whole = opened.info
+    whole, graphs = opened.info, [_describe_graph(graph.info) for graph in opened.graphs]
     arch = whole.metadata.contents.arch if whole.metadata else 0
-    return BinaryInfo(
-        whole.build_id.decode(errors="replace"), whole.soc_model, arch, opened.content.size, graphs
-    )
+    return BinaryInfo(whole.build_id.decode(), whole.soc_model, arch, opened.content.size, graphs)

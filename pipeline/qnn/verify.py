@@ -42,9 +42,8 @@ def differences(found: BinaryInfo, graphs: Sequence[Graph], target: Target, buil
     )
     if found.size < weights:
         yield f"its {found.size} bytes cannot hold {weights} weights"
-    # In a small binary, the graphs' own code outweighs a second copy of the weights.
-    if target.share_weights and len(graphs) > 1 and found.size > 1.5 * weights + len(graphs) * (4 << 20):
-        yield f"its graphs do not share their weights: it has {found.size} bytes for {weights} weights"
+    if target.share_weights and len(graphs) > 1 and all(g.shared_weight_bytes == 0 for g in found.graphs):
+        yield "its graphs do not share their weights, as when weight_sharing_enabled is ignored"
 
 
 def _info(tensor: Tensor) -> TensorInfo:

@@ -1,0 +1,44 @@
+"""What tests run in a process of its own. It lies apart from them so that the process imports no torch."""
+
+import os
+import signal
+
+import numpy as np
+
+from pipeline.chips import CHIPS
+from pipeline.errors import BadInput
+from pipeline.qnn.htp import Context
+from pipeline.qnn.readback import read_binary
+from pipeline.qnn.target import Target
+from pipeline.workers import Crashed, Workers
+
+
+def emulate(libraries, binaries):
+    """Every output of every graph, for seeded random inputs."""
+    results = {}
+    for binary in binaries:
+        context = Context(libraries, Target(CHIPS["v75"], False)).load(binary)
+        for graph in read_binary(libraries, binary).graphs:
+            random = np.random.default_rng(0)
+            feeds = {t.name: random.normal(size=t.shape).astype(t.dtype) for t in sorted(graph.inputs)}
+            results |= {(graph.name, name): value for name, value in context.run(graph.name, feeds).items()}
+    return results
+
+
+def outcomes(libraries, paths):
+    """How reading each file ends. A fork for each costs far less than a command for each."""
+    results = {}
+    for path in paths:
+        try:
+            Workers("fork").run("Reading", read_binary, libraries, path, time_limit=30)
+            results[path] = "read"
+        except (BadInput, Crashed) as error:
+            results[path] = str(error).replace(str(path), "").partition("The log")[0]
+    return results
+
+
+def read_or_crash(libraries, paths):
+    """A system library that crashes on one file."""
+    if any(path.match("v81/qnn/graph0.bin") for path in paths):
+        os.kill(os.getpid(), signal.SIGSEGV)
+    return {path: read_binary(libraries, path) for path in paths}

@@ -1,0 +1,43 @@
+import pytest
+
+from pipeline.chips import CHIPS, UNSUPPORTED_SOCS, parse_chips
+from pipeline.errors import BadInput
+from tests.cli import npupack
+
+
+def test_the_table_has_qualcomms_numbers():
+    assert [(c.name, c.arch, c.soc, c.soc_model, c.vtcm_mb) for c in CHIPS.values()] == [
+        ("v73", 73, "SM8550", 43, 8),
+        ("v75", 75, "SM8650", 57, 8),
+        ("v79", 79, "SM8750", 69, 8),
+        ("v81", 81, "SM8850", 87, 8),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("V75", "v75"),
+        ("sm8850", "v81"),
+        (" v81 , Sm8650,v75,", "v75 v81"),
+        ("ALL", "v73 v75 v79 v81"),
+        ("v79,all", "v73 v75 v79 v81"),
+    ],
+)
+def test_chips_come_once_each_in_the_tables_order_however_they_are_typed(typed, names):
+    assert [chip.name for chip in parse_chips(typed)] == names.split()
+
+
+@pytest.mark.parametrize(("soc", "reason"), UNSUPPORTED_SOCS.items())
+def test_a_soc_that_only_looks_like_a_target_is_refused_with_the_reason(soc, reason):
+    with pytest.raises(BadInput) as error:
+        parse_chips(soc.lower())
+    assert reason in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"), [("SM8651", "Did you mean SM8650?"), ("all,pixel", "Choose from"), (",", "No chip")]
+)
+def test_an_unknown_chip_is_refused_before_anything_is_written(tmp_path, typed, said):
+    assert said in npupack("build", "qwen3-0.6b", "--chip", typed, "--out", tmp_path / "out", status=2).stderr
+    assert not (tmp_path / "out").exists()
