@@ -37,7 +37,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Cast": lambda op, x: x,
 }
 MOVEMENT: dict[str, Callable[..., Any]] = {
-    "Reshape": lambda op, x: x.reshape(op.outputs[0].shape),
+    "Reshape": lambda op, x: torch.reshape(x, op.outputs[0].shape),
     "Transpose": lambda op, x: x.permute(op.params["perm"]),
     "Tile": lambda op, x: x.tile(op.params["multiples"]),
     "Concat": lambda op, *parts: torch.cat(parts, op.params["axis"]),

@@ -6,7 +6,7 @@ from pipeline.architecture import Architecture
 
 # Larger parts take the compiler longer per layer, and make it spill to memory.
 PART_WEIGHTS = 32_000_000
-PART_LAYERS = 2
+PART_LAYERS = 1
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.graph.ir import Array, Graph
 from pipeline.qnn import abi
 from pipeline.qnn.backend import Backend
+from pipeline.qnn.heap import load_on_an_empty_heap
 from pipeline.qnn.emit import Emitter, attach
 from pipeline.qnn.library import HTP
 from pipeline.qnn.readback import describe_tensor, open_binary
@@ -20,6 +21,7 @@ class Context:
     """The graphs of one context binary, in this process."""
 
     def __init__(self, libraries: Path, target: Target) -> None:
+        load_on_an_empty_heap(libraries / HTP)
         self.backend = backend = Backend(libraries / HTP)
         self.target = target
         soc_option = 0

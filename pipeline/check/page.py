@@ -1,0 +1,88 @@
+"""The report of `npupack check` as one self-contained HTML page."""
+
+import html
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from pipeline.check import measures
+
+PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>{title}</title>
+<style>
+body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }}
+pre {{ background: #f5f5f5; padding: 1em; white-space: pre-wrap; font-size: 13px }}
+.plots {{ display: grid; grid-template-columns: repeat(auto-fit, minmax(min(480px, 100%), 1fr)); gap: 1em 2em }}
+figure {{ margin: 0 }} figcaption {{ color: #555 }} svg {{ width: 100%; height: auto }}
+</style>
+<h1>{title}</h1>
+<pre>{summary}</pre>
+{sections}
+</html>
+"""
+
+
+def render_page(report: dict[str, Any], summary: str) -> bytes:
+    """`summary` is the report as text. Chips with the same settings share their plots."""
+    sections: dict[str, list[str]] = {}
+    for chip, entry in report["chips"].items():
+        sections.setdefault("".join(_figures(entry["host_detail"])), []).append(chip)
+    body = "".join(
+        f'<h2>{", ".join(chips)}</h2><div class="plots">{plots}</div>' for plots, chips in sections.items()
+    )
+    title = f"{report['pack']}: check {'passed' if report['passed'] else 'failed'}"
+    text = "\n".join(filter(None, [summary, report["fault"]]))
+    return PAGE.format(title=html.escape(title), summary=html.escape(text), sections=body).encode()
+
+
+def _figures(detail: dict[str, Any]) -> list[str]:
+    layers, positions, logits = detail["layers"], detail["positions"], detail["logits"]
+    numbers = range(len(layers))
+
+    def by_layer(figure: str) -> dict[str, list[float]]:
+        return {name: [layer[figure][name] for layer in layers] for name in layers[0][figure]}
+
+    by_position = {"graph, worst layer": positions["graph_error"], "drift, last layer": positions["drift"]}
+    headroom = {"headroom": [measures.FLOAT16_MAX / max(layer["peak"], 1) for layer in layers]}
+    gap = "The passage starts at position 0 and jumps, to end on the history's last slot."
+    return [
+        _plot("Graph error by layer", "layer", numbers, by_layer("graph_error"), measures.GRAPH_LIMIT,
+              "The pack against the same integers in float32: relative error at the worst token."),
+        _plot("Drift from the download by layer", "layer", numbers, by_layer("drift"), measures.DRIFT_LIMIT,
+              "Quantization and float16 together, accumulated: mean relative error."),
+        _plot("Error by position", "position", positions["position"], by_position, None, gap),
+        _plot("KL divergence by position", "position", logits["position"], {"KL": logits["kl_by_position"]}, None,
+              "The pack's logits against the download's, in nats."),
+        _plot("float16 headroom by layer", "layer", numbers, headroom, measures.HEADROOM_LIMIT,
+              "How many times the layer's largest value fits into float16. Higher is safer."),
+    ]  # fmt: skip
+
+
+def _plot(
+    title: str,
+    axis: str,
+    x: Sequence[int],
+    series: Mapping[str, Sequence[float]],
+    limit: float | None,
+    caption: str,
+) -> str:
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for name, values in series.items():
+        axes.plot(x, values, ".-" if axis == "layer" else ".", label=name, linewidth=1, markersize=4)
+    if limit:
+        axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="limit")
+    axes.set_yscale("log", nonpositive="mask")
+    axes.set(title=title, xlabel=axis)
+    axes.locator_params("x", integer=True)
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize=8)
+    drawing = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "npupack"}):
+        figure.savefig(drawing, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    svg = drawing.getvalue()
+    return f"<figure>{svg[svg.index('<svg') :]}<figcaption>{html.escape(caption)}</figcaption></figure>"
