@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoTokenizer
 
-from pipeline.check.measures import kl_divergence
+from pipeline.check.measures import kl_divergence, top1_agreement
+from pipeline.check.reference import Reference
 from pipeline.errors import BadInput
 from pipeline.export.gguf import gguf_to_checkpoint
 from pipeline.hashing import describe_files
@@ -184,8 +185,6 @@ REAL, ORIGINAL = (os.environ.get(f"NPUPACK_TEST_{name}") for name in ("GGUF", "G
 
 @pytest.mark.skipif(not (REAL and ORIGINAL), reason="set NPUPACK_TEST_GGUF and NPUPACK_TEST_GGUF_ORIGINAL")
 def test_a_real_gguf_agrees_with_the_checkpoint_that_it_was_made_from(tmp_path):
-    from pipeline.check.reference import Reference
-
     passage = (PACKAGE / "passage.txt").read_text(encoding="utf-8")
     for name, source in (("gguf", REAL), ("original", ORIGINAL)):
         npupack("export", Path(source), "--out", tmp_path / name)
@@ -197,6 +196,7 @@ def test_a_real_gguf_agrees_with_the_checkpoint_that_it_was_made_from(tmp_path):
     )
     reference = Reference(model)
     hidden = reference.forward(model.embed(tokens), np.arange(len(tokens)), range(model.arch.layers))
-    kl = kl_divergence(reference.logits(hidden), transformers_logits(ORIGINAL, tokens)).mean()
-    print(f"KL divergence from the original: {kl:.2g}")
+    logits, original = reference.logits(hidden), transformers_logits(ORIGINAL, tokens)
+    kl = kl_divergence(logits, original).mean()
+    print(f"KL divergence {kl:.2g}, top-1 agreement {top1_agreement(logits, original):.0%}")
     assert kl < 0.5
