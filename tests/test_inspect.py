@@ -36,16 +36,16 @@ def inspect(path, status=0):
 
 
 def test_a_binary_shows_its_chip_its_settings_and_its_tensors(built):
-    binary = inspect(built / "v81/qnn/graph1.bin")["binary"]
+    binary = inspect(built / "v81/qnn/graph2.bin")["binary"]
     assert (binary["chip"], binary["soc"], binary["min_runtime"]) == ("v81", "SM8850", "2.47.0")
-    assert binary["size"] == (built / "v81/qnn/graph1.bin").stat().st_size
+    assert binary["size"] == (built / "v81/qnn/graph2.bin").stat().st_size
     assert [(g["name"], g["optimization"], g["vtcm_mb"]) for g in binary["graphs"]] == [
-        ("part1_s32", 3, 8),
-        ("part1_s1", 3, 8),
+        ("part2_s32", 3, 8),
+        ("part2_s1", 3, 8),
     ]
     assert binary["graphs"][0]["outputs"] == [{"name": "logits", "dtype": "float32", "shape": [1, 32, 512]}]
-    text = npupack("inspect", built / "v81/qnn/graph1.bin").stdout
-    assert "graph part1_s1: O3, VTCM 8 MB, spill buffer 0 B, weights shared" in text
+    text = npupack("inspect", built / "v81/qnn/graph2.bin").stdout
+    assert "graph part2_s1: O3, VTCM 8 MB, spill buffer 0 B, weights shared" in text
     assert "out logits     float32  [1, 1, 512]" in text
 
 
@@ -58,8 +58,8 @@ def test_a_chip_a_pack_and_a_folder_of_packs_tell_the_same(built):
 
 def test_binaries_that_are_alike_share_their_lines(pack):
     folder = pack / "v75/qnn"
-    (folder / "graph1.bin").rename(folder / "graph36.bin")
-    for number in range(1, 36):
+    (folder / "graph2.bin").rename(folder / "graph36.bin")
+    for number in range(2, 36):
         os.link(folder / "graph0.bin", folder / f"graph{number}.bin")
     lines = npupack("inspect", pack / "v75", status=1).stdout.splitlines()
     listing = [line for line in lines if "FAULT" not in line]
@@ -128,7 +128,7 @@ def test_a_path_with_nothing_to_read_is_bad_input(tmp_path):
 
 
 def test_no_damage_gets_past_as_a_crash_and_no_truncation_passes(built, tmp_path):
-    whole, dice = (built / "v75/qnn/graph1.bin").read_bytes(), random.Random(3)
+    whole, dice = (built / "v75/qnn/graph2.bin").read_bytes(), random.Random(3)
     cuts = [1, 39, 4096, len(whole) - 1, *dice.sample(range(1, len(whole)), 16)]
     contents = [whole[:cut] for cut in cuts]
     for _ in range(60):

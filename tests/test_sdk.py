@@ -56,7 +56,7 @@ def test_the_manifest_takes_the_build_id_from_the_binaries_and_not_from_sdk_yaml
 
 def test_a_parts_dlcs_are_written_once_for_all_chips(all_chips):
     dlcs = [json.dumps(call["dlcs"]) for call in all_chips[1]]
-    assert sorted(map(dlcs.count, set(dlcs))) == [len(CHIPS)] * 2
+    assert sorted(map(dlcs.count, set(dlcs))) == [len(CHIPS)] * 3
 
 
 def test_the_config_fits_the_schema_inside_qualcomms_extension_library(all_chips):
@@ -87,7 +87,7 @@ def test_its_binaries_compute_what_the_embedded_compilers_do(sdk, tmp_path):
 
     ours, embedded = outputs("by-sdk", "--sdk", sdk), outputs("embedded")
     assert ours.keys() == embedded.keys()
-    assert {("part0_s32", "hidden_out"), ("part0_s1", "_mnn_o3"), ("part1_s1", "logits")} <= ours.keys()
+    assert {("part0_s32", "hidden_out"), ("part1_s1", "_mnn_o1"), ("part2_s1", "logits")} <= ours.keys()
     for key, wanted in embedded.items():
         assert np.abs(ours[key] - wanted).max() < 0.005 * np.abs(wanted).max(), key
 

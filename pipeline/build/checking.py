@@ -36,7 +36,7 @@ class Checking:
         """Those that the cache does not answer."""
         arch, settings = self.model.arch, self.settings
         emulation = len(self.chips) * sum(
-            costs.emulation(arch, 1, rows, settings).seconds for rows in settings.chunks
+            costs.emulation(arch, Part(0), rows, settings).seconds for rows in settings.chunks
         )
         host = self._job(
             "host", (settings,), "checking on the host", costs.host_check(arch),
@@ -54,13 +54,13 @@ class Checking:
     def _emulator_jobs(self) -> list[Job]:
         host, jobs = self.entries["host"], []
         layer = host.result["sample_layer"]
-        spec = tasks.PartSpec.of(self.model, Part(0, range(layer, layer + 1)), self.settings)
+        spec = tasks.PartSpec.of(self.model, Part(layer), self.settings)
         for chip in self.chips:
             for rows in self.settings.chunks:
                 jobs += self._job(
                     (chip.name, rows), (self.settings, chip, self.compiler.identity),
                     f"emulating layer {layer} for {chip.name}, chunk {rows}",
-                    costs.emulation(spec.arch, 1, rows, self.settings),
+                    costs.emulation(spec.arch, spec.part, rows, self.settings),
                     (tasks.check_compiled, spec, chip, self.compiler, host.folder / tasks.SAMPLE, rows),
                 )  # fmt: skip
         return jobs

@@ -55,7 +55,7 @@ class Compiling:
 
     def _look_up(self, spec: tasks.PartSpec) -> dict[Chip, str]:
         """The keys that the cache lacks."""
-        facts = (spec.tensors.digests(), spec.arch, repr(spec.part), spec.settings, self.compiler.identity)
+        facts = (spec.tensors.digests(), spec.arch, spec.part, spec.settings, self.compiler.identity)
         missing = {}
         for chip in self.chips:
             key = job_key("binary", chip, *facts)

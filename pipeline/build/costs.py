@@ -21,9 +21,9 @@ class Cost:
 
 def compilation(arch: Architecture, part: Part, chips: int) -> Cost:
     weights = part.weights(arch)
-    attention = 0.05 * arch.heads * len(part.layers or ())
+    attention = 0 if part.is_head else 0.05 * arch.heads
     return Cost(
-        0.2 + chips * (attention + weights * 4e-8), PROCESS_BYTES + weights * (14 if part.layers else 8)
+        0.2 + chips * (attention + weights * 4e-8), PROCESS_BYTES + weights * (8 if part.is_head else 14)
     )
 
 
@@ -40,14 +40,10 @@ def mnn_check(arch: Architecture) -> Cost:
     )
 
 
-def emulation(arch: Architecture, layers: int, rows: int, settings: Settings) -> Cost:
-    """Of that many layers, or of the head if there are none."""
-    attention = 2 * arch.heads * arch.head_dim * (settings.history + rows)
-    products = layers * (arch.layer_weights + attention) or arch.head_weights
-    return Cost(
-        0.5 + products * max(rows, TILE_ROWS) * 9.5e-9,
-        PROCESS_BYTES + 14 * max(layers, 1) * arch.layer_weights,
-    )
+def emulation(arch: Architecture, part: Part, rows: int, settings: Settings) -> Cost:
+    attention = 0 if part.is_head else 2 * arch.heads * arch.head_dim * (settings.history + rows)
+    seconds = 0.5 + (part.weights(arch) + attention) * max(rows, TILE_ROWS) * 9.5e-9
+    return Cost(seconds, compilation(arch, part, 1).memory)
 
 
 def pack_bytes(arch: Architecture, settings: Settings) -> int:

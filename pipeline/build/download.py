@@ -15,7 +15,7 @@ from pipeline.source.selection import MNN, TRANSFORMERS
 
 # Disk that a conversion needs, per byte of its source: all but a checkpoint pass through float32.
 CONVERSION_DISK = {TRANSFORMERS: 1.0}
-THROUGH_FLOAT32 = 9.0
+THROUGH_FLOAT32 = 10.0
 
 
 @dataclass(frozen=True)

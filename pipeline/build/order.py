@@ -167,7 +167,7 @@ class Order:
                 "hvx_threads": HVX_THREADS,
             },
             "model": asdict(model.arch),
-            "layers": {part.path: list(part.layers) for part in parts if part.layers},
+            "layer_files": [part.path for part in parts if not part.is_head],
             "tools": tool_versions(),
         }
         return {

@@ -14,6 +14,7 @@ from pipeline.errors import BadInput
 from pipeline.pack.manifest import Manifest
 from pipeline.qnn.compile import time_limit
 from pipeline.recipe import Recipe
+from pipeline.source.card import with_card
 from pipeline.source.locate import Say, locate
 
 
@@ -49,7 +50,7 @@ def build(
         orders = []
         for recipe in recipes:
             source = locate(recipe.origin, say, copy)
-            orders.append(Order(recipe, source, request, runner, say))
+            orders.append(Order(with_card(recipe, source), source, request, runner, say))
         if any(order.chips for order in orders):
             # The workers' imports overlap the hashing below.
             workers = runner.workers

@@ -1,11 +1,20 @@
 """A finished chip folder and its check, in words."""
 
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from pipeline.pack.manifest import ChipEntry
+from pipeline.pack.manifest import ChipEntry, CpuEntry
 from pipeline.units import format_size
+
+
+def describe_cpu(folder: Path, entry: CpuEntry) -> str:
+    size, build = format_size(sum(file["size"] for file in entry["files"])), entry["build"]
+    loss = describe_loss(build["check"])
+    return f"{folder}: {size}, the MNN model that the phone's CPU runs\n  against the source: {loss}"
+
+
+def describe_loss(figures: dict[str, Any]) -> str:
+    return f"KL divergence {figures['kl']:g}, top-1 agreement {figures['top1']:.0%}"
 
 
 def describe_chip(folder: Path, entry: ChipEntry) -> str:
@@ -26,7 +35,7 @@ def describe_chip(folder: Path, entry: ChipEntry) -> str:
 def describe_host_check(check: dict[str, Any]) -> list[str]:
     loss, float16, mnn = check["against_download"], check["float16"], check["mnn_runtime"]
     return [
-        f"against the download: KL divergence {loss['kl']:g}, top-1 agreement {loss['top1']:.0%}",
+        f"against the download: {describe_loss(loss)}",
         f"against the same integers in float32: worst error {max(check['graph_error'].values()):.2%}",
         f"float16 headroom: {float16['headroom']:g}x, least in layer {float16['layer']}",
         f"reader against MNN's CPU runtime: {_mnn(mnn)}",
@@ -35,28 +44,3 @@ def describe_host_check(check: dict[str, Any]) -> list[str]:
 
 def _mnn(result: dict[str, Any]) -> str:
     return f"error {result['error']:g}" if result["ran"] else f"NOT RUN, because {result['reason']}"
-
-
-def describe_check(report: dict[str, Any]) -> str:
-    """The report of `npupack check`, with exactly what was run."""
-    lines = []
-    for chip, entry in report["chips"].items():
-        host = entry["host"]
-        lines.append(f"{chip}, on the host: {host['tokens']} tokens, up to position {host['last_position']}")
-        lines += [f"  {line}" for line in describe_host_check(host)]
-        if driven := entry.get("driven"):
-            chunks = ", ".join(
-                str(real) if real == rows else f"{real} padded to {rows}" for real, rows in driven["chunks"]
-            )
-            lines.append(f"{chip}, driven by its llm.mnn: chunks of {chunks}")
-            for how, group in groupby(driven["parts"], key=lambda part: part["ran"]):
-                parts = list(group)
-                files = " to ".join(dict.fromkeys([parts[0]["path"], parts[-1]["path"]]))
-                errors = [part["error"] for part in parts if part["error"] is not None]
-                lines.append(f"  {files}: {how}" + (f", worst error {max(errors):.2%}" if errors else ""))
-            lines.append(
-                f"  against the download: KL divergence {driven['kl']:g}, top-1 agreement "
-                f"{driven['top1']:.0%}, "
-                f"largest logit error {driven['largest_logit_error']:g}"
-            )
-    return "\n".join([*lines, f"{report['pack']} {'passed' if report['passed'] else 'FAILED'}."])

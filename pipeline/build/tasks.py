@@ -37,7 +37,7 @@ class PartSpec:
 
     @classmethod
     def of(cls, model: Model, part: Part, settings: Settings) -> "PartSpec":
-        return cls(model.arch, part, model.tensors.select(part.layers), settings)
+        return cls(model.arch, part, model.tensors.of(part), settings)
 
     def graphs(self) -> list[Graph]:
         from pipeline.export.quantize import quantize
@@ -91,7 +91,7 @@ def check_on_host(model: Model, settings: Settings, out: Path, work: Path) -> di
     check = HostCheck(model, settings, tokenize_passage(model, work))
     figures = check.run()
     check.sample.save(out / SAMPLE)
-    return {**figures, "sample_layer": check.sample_layer}
+    return figures
 
 
 def check_against_mnn(model: Model, out: Path, work: Path) -> dict[str, Any]:

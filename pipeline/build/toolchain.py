@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pipeline import __version__
 from pipeline.resources import PACKAGE
 
-TOOLS = ("llmexport", "mnn", "torch", "transformers", "numpy", "onnx", "gguf", "flatbuffers")
+TOOLS = ("llmexport", "mnn", "torch", "transformers", "tokenizers", "numpy", "onnx", "gguf", "flatbuffers")
 # These have no say in what a job produces.
-BYSTANDERS = ("cli", "device", "hub", "data")
+BYSTANDERS = ("cli", "device", "examine", "hub", "data")
 
 
 @cache

@@ -58,13 +58,13 @@ def hold_to_host(
 ) -> float:
     """The worst error of any output, over the first `count` rows: those that are not padding."""
     rows, worst = len(feeds[interface.HIDDEN_IN]), 0.0
-    for place, name, index in _outputs(part):
+    for tensor, name, index in _outputs(part):
         ours, theirs = (_rows(name, side[name][index])[:count] for side in (found, expected))
         before = by_token(feeds[interface.HIDDEN_IN])[:count] if name == interface.HIDDEN_OUT else None
         error = float(relative_error(ours, theirs, before).max())
         if error > COMPILED_LIMIT:
             raise verdict.failure(
-                place,
+                f"{part.label}, tensor {tensor}",
                 f"compiled for {chip.name}, at chunk size {rows}, it is off by {error:.0%} "
                 "on the emulator against the host's run of the same graph (the limit is "
                 f"{COMPILED_LIMIT:.0%})",
@@ -78,16 +78,11 @@ def hold_to_host(
 def _outputs(part: Part) -> list[tuple[str, str, slice]]:
     """In the order they are computed: what to call each, its output, and which slice of that."""
     whole = slice(None)
-    if part.layers is None:
-        return [("lm_head, tensor logits", interface.LOGITS, whole)]
-    outputs = []
-    for index in range(2 * len(part.layers)):
-        place = f"layer {part.layers[index // 2]}, tensor {'KV'[index % 2]}"
-        outputs += [
-            (place, interface.STATE_OUT.format(index), whole),
-            (place, interface.NEW_KV, slice(index, index + 1)),
-        ]
-    return [*outputs, (f"{part.label}, tensor hidden", interface.HIDDEN_OUT, whole)]
+    if part.is_head:
+        return [("logits", interface.LOGITS, whole)]
+    states = [(name, interface.STATE_OUT.format(index), whole) for index, name in enumerate("KV")]
+    handed = [(name, interface.NEW_KV, slice(index, index + 1)) for index, name in enumerate("KV")]
+    return [*states, *handed, ("hidden", interface.HIDDEN_OUT, whole)]
 
 
 def _rows(name: str, values: Array) -> Array:

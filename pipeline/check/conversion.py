@@ -41,9 +41,7 @@ class Original:
         if extra := sorted(loading["unexpected_keys"]):
             raise unsupported(shown_as, f"the tensor {extra[0]} would be left unused")
         if lacking := sorted(loading["missing_keys"]) + sorted(key[0] for key in loading["mismatched_keys"]):
-            raise BadInput(
-                f"{shown_as} has no {lacking[0]} of the shape that its config.json gives. Download it again."
-            )
+            raise BadInput(f"{shown_as} has no {lacking[0]} that fits its config.json. Download it again.")
         self.frequencies = self.model.model.rotary_emb.inv_freq.float()
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -73,7 +71,7 @@ class Original:
         return self.model(inputs_embeds=embeddings[None], use_cache=False, **inputs).logits[0].numpy()
 
     def hold(self, converted: Model, tokens: list[int]) -> dict[str, float]:
-        """Tightly on the converted weights, which shows dropped arithmetic, and loosely on the original ones."""
+        """Tightly on the converted weights, to show dropped arithmetic, and loosely on the original ones."""
         tokens = np.resize(tokens, TOKENS).tolist()
         positions = np.concatenate([np.arange(TOKENS // 2), FAR_POSITION + np.arange(TOKENS // 2)])
         reference = Reference(converted)

@@ -36,13 +36,22 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Softmax": lambda op, x: torch.softmax(x, op.params["axis"]),
     "Cast": lambda op, x: x,
 }
-MOVEMENT: dict[str, Callable[..., Any]] = {
-    "Reshape": lambda op, x: torch.reshape(x, op.outputs[0].shape),
-    "Transpose": lambda op, x: x.permute(op.params["perm"]),
-    "Tile": lambda op, x: x.tile(op.params["multiples"]),
-    "Concat": lambda op, *parts: torch.cat(parts, op.params["axis"]),
-    "Split": lambda op, x: x.tensor_split(op.params["split_index"], op.params["axis"]),
-}
+
+
+def _move(op: Op, x: Any, *others: Any) -> Any:
+    """The ops that compute nothing, and so need no rounding."""
+    match op.kind:
+        case "Reshape":
+            return x.reshape(op.outputs[0].shape)
+        case "Transpose":
+            return x.permute(op.params["perm"])
+        case "Tile":
+            return x.tile(op.params["multiples"])
+        case "Concat":
+            return torch.cat([x, *others], op.params["axis"])
+        case "Split":
+            return x.tensor_split(op.params["split_index"], op.params["axis"])
+    raise NotImplementedError(op.kind)
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ def interpret(graph: Graph, feeds: Mapping[str, Array]) -> Run:
         return constant if tensor.dtype == "int8" else constant.float()
 
     for op in graph.ops:
-        result = (ARITHMETIC.get(op.kind) or MOVEMENT[op.kind])(op, *map(value, op.inputs))
+        result = (ARITHMETIC.get(op.kind) or _move)(op, *map(value, op.inputs))
         name = op.outputs[0].name
         if op.kind != "Softmax" and any(tensor.name in masks for tensor in op.inputs):
             masks.add(name)

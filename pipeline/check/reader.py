@@ -10,7 +10,6 @@ from pipeline.check import verdict
 from pipeline.check.measures import RUNTIME_LIMIT, relative_error, rounded
 from pipeline.check.reference import Reference
 from pipeline.check.runtime import why_not_runnable, window_input, window_logits
-from pipeline.graph.parts import describe_layers
 from pipeline.source.model import Model
 
 TOKENS = 16
@@ -50,8 +49,9 @@ def hold_to_mnn(model: Model, tokens: list[int], work: Path) -> dict[str, Any]:
                 for layers, alone in zip(singles, errors(singles), strict=True)
                 if alone > RUNTIME_LIMIT
             ]
+            place = f"layer {wrong[0].start}" if wrong else f"layers {window[0]} to {window[-1]}"
             raise verdict.failure(
-                f"{describe_layers(wrong[0] if wrong else window)}, tensor logits",
+                f"{place}, tensor logits",
                 f"npupack's reading of the download is off by {error:.2%} against MNN's own CPU runtime",
                 "the reader: a weight or a norm taken for another, or arithmetic that the "
                 "download has and a pack lacks",

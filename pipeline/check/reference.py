@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from pipeline import architecture as names
 from pipeline.check.algebra import project
 from pipeline.graph.ir import Array
+from pipeline.graph.parts import Part
 from pipeline.source.checkpoint import checkpoint_config
 from pipeline.source.model import Model
 
@@ -56,7 +57,7 @@ class Reference:
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def layer(self, index: int, hidden: Array, positions: Array, weight: Callable[[str], Array]) -> Trace:
         """One layer over a whole sequence. `weight` gives a linear's float32 matrix by name."""
-        tensors, prefix = self.model.tensors.select([index]), names.in_layer(index, "")
+        tensors, prefix = self.model.tensors.of(Part(index)), names.in_layer(index, "")
         with torch.device("meta"):
             layer = self.layer_class(self.config, index).eval()
         for name, matrix in tensors.linears.items():
@@ -74,7 +75,7 @@ class Reference:
         norm = self.norm_class(self.model.arch.hidden, self.model.arch.eps)
         norm.weight = torch.nn.Parameter(torch.tensor(self.model.tensors.norms[names.FINAL_NORM]))
         x = norm(torch.tensor(hidden))
-        blocks = head or (values for _, values in self.model.tensors.linears[names.HEAD].blocks(1 << 22))
+        blocks = head or (values for _, values in self.model.tensors.linears[names.HEAD].blocks(1 << 21))
         return np.hstack([project(x, torch.from_numpy(block)).numpy() for block in blocks])
 
     def forward(self, hidden: Array, positions: Array, layers: Iterable[int]) -> Array:

@@ -1,12 +1,26 @@
-"""Put a failed comparison into words: the first tensor that went wrong, and the likely cause."""
+"""Hold figures to their limits, and put a failure into words: where it is, and its likely cause."""
 
 import numpy as np
 
-from pipeline.check.measures import FLOAT16_MAX, GRAPH_LIMIT, HEADROOM_LIMIT, relative_error
+from pipeline.check.measures import (
+    DRIFT_LIMIT,
+    FLOAT16_MAX,
+    GRAPH_LIMIT,
+    HEADROOM_LIMIT,
+    KL_LIMIT,
+    TOP1_LIMIT,
+    relative_error,
+)
 from pipeline.errors import CheckFailed
+from pipeline.graph.decoder import Linear
 from pipeline.graph.ir import Array
 
 OURS = "This is a fault in npupack, not in the model: please report it."
+TOO_LARGE = "This model cannot run with float16 activations. Choose another model or another export of it."
+LOSSY = (
+    "outliers in the rows of the weights",
+    "Per-channel 8-bit weights do not suit this download. Try another export of the model.",
+)
 OVERFLOW_CAUSES = {
     "RmsNorm": "a norm whose output overflows",
     "ElementWiseAdd": "a residual stream that outgrows float16",
@@ -22,25 +36,56 @@ def failure(place: str, finding: str, cause: str, way_out: str = OURS) -> CheckF
     )
 
 
-def require_headroom(place: str, peaks: dict[str, float]) -> None:
-    """`peaks` is in the order of the ops, so the first overflow is the one that is named."""
-    for name, peak in peaks.items():
-        if not peak * HEADROOM_LIMIT <= FLOAT16_MAX:
-            cause = next(
-                (cause for kind, cause in OVERFLOW_CAUSES.items() if kind in name), "a product that overflows"
-            )
+def require_nearest(name: str, download: Array, linear: Linear, rows: slice) -> None:
+    """Every integer of these rows is the nearest one to the download's weight."""
+    integers, scales = linear.integers[rows], linear.scales[rows]
+    for start in range(0, len(download), 64):
+        block = slice(start, start + 64)
+        steps = download[block] / scales[block, None]
+        steps -= integers[block]
+        if not (off := max(steps.max(), -steps.min())) <= 0.501:
+            finding = f"its 8-bit weights are up to {off:.1f} steps from the download's, not half a step"
             raise failure(
-                f"{place}, tensor {name}",
-                f"it reaches {peak:.0f}, and float16 ends at {FLOAT16_MAX:.0f} (the limit is "
-                f"{FLOAT16_MAX / HEADROOM_LIMIT:.0f})",
-                cause,
-                "This model cannot run with float16 activations. Choose another model or "
-                "another export of it.",
+                f"tensor {name}", finding, "block scales read as per-channel, or another tensor's weights"
             )
+
+
+def require_headroom(place: str, peaks_by_run: list[dict[str, float]]) -> float:
+    """Returns the highest peak. They come in the order of the ops, so the first overflow is the one named."""
+    peaks = [each for run in peaks_by_run for each in run.items()]
+    for name, peak in peaks:
+        if not peak * HEADROOM_LIMIT <= FLOAT16_MAX:
+            finding = (
+                f"it reaches {peak:.0f}, and float16 allows {FLOAT16_MAX / HEADROOM_LIMIT:.0f} with a margin"
+            )
+            cause = OVERFLOW_CAUSES.get(name.partition("_")[0], "a value that overflows float16")
+            raise failure(f"{place}, tensor {name}", finding, cause, TOO_LARGE)
+    return max(peak for _, peak in peaks)
+
+
+def require_little_drift(place: str, drift: dict[str, float]) -> None:
+    for name, value in drift.items():
+        if value > DRIFT_LIMIT:
+            finding = f"the pack has drifted {value:.0%} from the download (the limit is {DRIFT_LIMIT:.0%})"
+            raise failure(f"{place}, tensor {name}", finding, *LOSSY)
+
+
+def require_logits(error: float, kl: float, top1: float) -> None:
+    """`error` is against the same integers; the other two are against the download."""
+    place = "lm_head, tensor logits"
+    if error > GRAPH_LIMIT:
+        finding = f"the pack is off by {error:.1%} against the same integers in float32"
+        raise failure(place, finding, "the final norm or the head's weights")
+    if kl > KL_LIMIT or top1 < TOP1_LIMIT:
+        finding = (
+            f"against the download, the KL divergence is {kl:.2g} (at most {KL_LIMIT}) "
+            f"and top-1 agreement is {top1:.0%} (at least {TOP1_LIMIT:.0%})"
+        )
+        raise failure(place, finding, *LOSSY)
 
 
 def graph_fault(
-    layer: int,
+    place: str,
     found: dict[str, Array],
     expected: dict[str, Array],
     errors: dict[str, Array],
@@ -70,7 +115,7 @@ def graph_fault(
         f"the pack is off by {errors[name][worst]:.1%} at position {positions[worst]} against the same "
         f"integers in float32 (the limit is {GRAPH_LIMIT:.0%})"
     )
-    return failure(f"layer {layer}, tensor {name}", finding, cause)
+    return failure(f"{place}, tensor {name}", finding, cause)
 
 
 def _only_turned(found: Array, expected: Array, head_dim: int) -> bool:

@@ -57,7 +57,7 @@ def command(
         require_extra("cluster")
     from pipeline.build.order import Request
     from pipeline.build.plan import build
-    from pipeline.build.summary import describe_chip
+    from pipeline.build.summary import describe_chip, describe_cpu
     from pipeline.qnn.compiler import find_compiler
 
     request = Request(targets, out, find_compiler(sdk), not no_check, replace_foreign)
@@ -66,5 +66,7 @@ def command(
         print_json({"packs": [{"folder": str(out / each["pack"]), "manifest": each} for each in manifests]})
         return
     for manifest in manifests:
+        if "cpu" in manifest:
+            click.echo(describe_cpu(out / manifest["pack"] / "cpu", manifest["cpu"]))
         for chip in targets:
             click.echo(describe_chip(out / manifest["pack"] / chip.name, manifest["chips"][chip.name]))

@@ -19,10 +19,10 @@ def command(source: str, out: Path, as_json: bool) -> None:
     """
     require_extra()
     from pipeline.build.stages import export
+    from pipeline.build.summary import describe_loss
 
     figures = export(source, out, say)
     if as_json:
         print_json({"folder": str(out), "check": figures})
     else:
-        loss = f"KL divergence {figures['kl']:g}, top-1 agreement {figures['top1']:.0%}"
-        click.echo(f"Wrote an MNN model to {out}. Against the source: {loss}")
+        click.echo(f"Wrote an MNN model to {out}. Against the source: {describe_loss(figures)}")

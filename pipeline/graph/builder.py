@@ -10,11 +10,10 @@ from pipeline.graph.ir import Array, Graph, Op, Param, Shape, Tensor
 
 
 class Builder:
-    """Results are named `<scope>_<kind>_<n>`, so that a report can say where a tensor lies."""
+    """Results are named `<kind>_<n>`, so that a report can say what computed a tensor."""
 
     def __init__(self, name: str) -> None:
         self.graph = Graph(name)
-        self.scope = "in"
 
     def input(self, name: str, shape: Shape, dtype: str) -> Tensor:
         tensor = Tensor(name, shape, dtype)
@@ -32,7 +31,7 @@ class Builder:
 
     def tap(self, name: str, pieces: list[Tensor]) -> None:
         """Marks a value for the numerical check. Its pieces join along axis 1."""
-        self.graph.taps[f"{self.scope}.{name}"] = pieces
+        self.graph.taps[name] = pieces
 
     def constant(self, name: str, values: Array) -> Tensor:
         with np.errstate(over="ignore"):
@@ -41,7 +40,7 @@ class Builder:
     def op(
         self, kind: str, inputs: Sequence[Tensor], shape: Shape, dtype: str = "float16", **params: Param
     ) -> Tensor:
-        result = Tensor(f"{self.scope}_{kind}_{len(self.graph.ops)}", shape, dtype)
+        result = Tensor(f"{kind}_{len(self.graph.ops)}", shape, dtype)
         self.graph.ops.append(Op(kind, tuple(inputs), (result,), params))
         return result
 
@@ -71,7 +70,7 @@ class Builder:
         if count == 1:
             return [x]
         size = x.shape[axis] // count
-        stem = f"{self.scope}_Split_{len(self.graph.ops)}"
+        stem = f"Split_{len(self.graph.ops)}"
         pieces = [Tensor(f"{stem}_{index}", _resized(x.shape, axis, size)) for index in range(count)]
         cuts = tuple(accumulate([size] * (count - 1)))
         self.graph.ops.append(Op("Split", (x,), tuple(pieces), {"axis": axis, "split_index": cuts}))

@@ -11,7 +11,7 @@ from pipeline.graph.parts import Part
 from pipeline.settings import Settings
 
 # The compiler tiles wider projections badly, and spills. Slices of rows give the same numbers.
-WIDEST_PROJECTION = 1536
+WIDEST_PROJECTION = 1024
 # Up to this hidden size, one projection per head costs fewer cycles than transposing afterwards.
 PER_HEAD_HIDDEN = 1024
 
@@ -23,6 +23,10 @@ class Linear:
     integers: Array
     scales: Array
     bias: Array | None
+
+    def dense(self, rows: slice = slice(None)) -> Array:
+        """The weights that the integers stand for, in float32."""
+        return self.integers[rows] * self.scales[rows, None]
 
 
 @dataclass(frozen=True)
@@ -53,20 +57,17 @@ class Decoder:
     def build(self) -> Graph:
         b, shapes = self.b, interface.outputs(self.arch, self.part, self.rows)
         x = b.reshape(self.inputs[interface.HIDDEN_IN], self.rows, self.arch.hidden)
-        if self.part.layers is None:
-            b.scope = "head"
+        if self.part.is_head:
             results = {interface.LOGITS: self.linear(self.norm(x, names.FINAL_NORM), names.HEAD)}
         else:
             self.prepare_attention()
-            for layer in self.part.layers:
-                x = self.layer(x, layer)
-            results = {interface.HIDDEN_OUT: x, interface.NEW_KV: b.concat(self.new_kv, 0)}
+            results = {interface.HIDDEN_OUT: self.layer(x), interface.NEW_KV: b.concat(self.new_kv, 0)}
         for name, result in results.items():
             b.output(name, b.cast(b.reshape(result, *shapes[name]), "float32"))
         return b.graph
 
     def prepare_attention(self) -> None:
-        """What all layers and heads share: the rotary rows, and one mask over history and chunk."""
+        """What all heads share: the rotary rows, and one mask over history and chunk."""
         b, rows = self.b, self.rows
         self.cos, self.sin = (
             b.reshape(self.inputs[n], 1, 1, rows, self.arch.head_dim) for n in (interface.COS, interface.SIN)
@@ -74,10 +75,8 @@ class Decoder:
         self.history_mask = b.input(interface.HISTORY_MASK, (1, 1, 1, self.history), "float16")
         self.mask = b.concat([b.tile(self.history_mask, 1, 1, rows, 1), self.inputs[interface.CHUNK_MASK]], 3)
 
-    def layer(self, x: Tensor, layer: int) -> Tensor:
-        b = self.b
-        b.scope, prefix = f"layer{layer}", names.in_layer(layer, "")
-        b.tap("input", [x])
+    def layer(self, x: Tensor) -> Tensor:
+        b, prefix = self.b, names.in_layer(self.part.index, "")
         h = self.norm(x, prefix + names.INPUT_NORM)
         q = self.project_heads(h, prefix + names.Q, prefix + names.Q_NORM, self.arch.head_dim**-0.5)
         k = self.project_heads(h, prefix + names.K, prefix + names.K_NORM)
@@ -90,9 +89,7 @@ class Decoder:
         h = self.norm(x, prefix + names.MLP_NORM)
         gates, ups = (self.slices(h, prefix + name, WIDEST_PROJECTION) for name in (names.GATE, names.UP))
         inner = b.concat([b.multiply(b.silu(gate), up) for gate, up in zip(gates, ups, strict=True)], 1)
-        x = b.add(x, self.linear(inner, prefix + names.DOWN))
-        b.tap("hidden", [x])
-        return x
+        return b.add(x, self.linear(inner, prefix + names.DOWN))
 
     def attend(self, q: list[Tensor], k: list[Tensor], v: list[Tensor]) -> Tensor:
         """Attention one head at a time, which keeps each head's scores in the NPU's fast memory."""
@@ -130,12 +127,13 @@ class Decoder:
         groups = []
         for flat in self.slices(x, name, width, 1 if norm in self.weights.norms else scale):
             count = flat.shape[1] // size
+            if norm in self.weights.norms:
+                # In two dimensions: in four, compiled RmsNorm is wrong for some head counts, such as 12.
+                flat = self.norm(b.reshape(flat, self.rows * count, size), norm, scale)
             if count == 1 or self.rows == 1:
                 group = b.reshape(flat, 1, count, self.rows, size)
             else:
                 group = b.transpose(b.reshape(flat, 1, self.rows, count, size), 0, 2, 1, 3)
-            if norm in self.weights.norms:
-                group = self.norm(group, norm, scale)
             groups.append(group if norm is None else self.rotate(group))
         return groups
 

@@ -26,9 +26,7 @@ def existing_manifest(pack: Path, *, replace_foreign: bool) -> Manifest | None:
     found = read_pack(LocalTree(pack), "")
     if found.manifest or replace_foreign:
         return found.manifest
-    state = (
-        f"its {MANIFEST} is unusable ({found.problem.found})" if found.problem else "another tool wrote it"
-    )
+    state = f"its {MANIFEST} is unusable ({found.problem.found})" if found.problem else "it is another tool's"
     raise BadInput(
         f"{pack} is in the way: {state}. Choose another --out, or replace it with --replace-foreign."
     )
@@ -37,7 +35,7 @@ def existing_manifest(pack: Path, *, replace_foreign: bool) -> Manifest | None:
 def add_chips(
     pack: Path, new: Manifest, files: Mapping[str, Path | bytes], *, replace_foreign: bool
 ) -> Manifest:
-    """`files` are the contents of the folders that `new` lists. All else in an existing pack of ours is kept."""
+    """`files` are the contents of the folders that `new` lists. All else in a pack of ours is kept."""
     with scratch(pack.parent) as work:
         draft = work / "pack"
         draft.mkdir()

@@ -42,7 +42,7 @@ def write_driver(
 
     new_kv = []
     for part, order in zip(cut(arch), graph_orders, strict=True):
-        if part.layers is None:
+        if part.is_head:
             # The sampler reads row 0 unless the chunk was padded, so only the rows it asks for go on.
             bounds = {"rows_end": 2**31 - 1, "rows_axis": 0, "rows_step": 1}
             rest = [net.constant(name, _ints(value)) for name, value in bounds.items()]
@@ -51,7 +51,7 @@ def write_driver(
             )
         feeds = {**shared, interface.HIDDEN_IN: hidden}
         inputs = [feeds[name] for name in interface.inputs(arch, part, 1)]
-        outputs = [interface.LOGITS] if part.layers is None else [f"hidden_{part.index}", f"kv_{part.index}"]
+        outputs = [interface.LOGITS] if part.is_head else [f"hidden_{part.index}", f"kv_{part.index}"]
         params = {0: "QNN", 1: _plugin_attributes(arch, part, settings, order)}
         hidden = net.op(OpType.PLUGIN, f"npu_part{part.index}", inputs, params, outputs)
         new_kv += outputs[1:]
@@ -76,9 +76,9 @@ def _plugin_attributes(arch: Architecture, part: Part, settings: Settings, order
     for number, rows in enumerate(sizes):
         for index, shape in enumerate(interface.outputs(arch, part, rows).values()):
             attributes.append({3: f"o_{number}_{index}", 6: {0: _ints(*shape), 1: NCHW, 2: FLOAT}})
-    if part.layers is not None:
+    if not part.is_head:
         # Lists become untyped FlexBuffer vectors; MNN crashes on typed ones.
-        shapes = [list(interface.state_shape(arch, 1))] * (2 * len(part.layers))
+        shapes = [list(interface.state_shape(arch, 1))] * 2
         state = {"number": len(shapes), "max_length": settings.history, "axis": 2, "shape": shapes}
         attributes.append({3: "seq_len", 7: {1: _ints(*sizes)}})
         attributes.append({3: "state", 6: _blob(np.frombuffer(flexbuffers.Dumps(state), np.uint8))})

@@ -10,8 +10,8 @@ import numpy as np
 from pipeline.graph.ir import Array, Graph
 from pipeline.qnn import abi
 from pipeline.qnn.backend import Backend
-from pipeline.qnn.heap import load_on_an_empty_heap
 from pipeline.qnn.emit import Emitter, attach
+from pipeline.qnn.heap import load_on_an_empty_heap
 from pipeline.qnn.library import HTP
 from pipeline.qnn.readback import describe_tensor, open_binary
 from pipeline.qnn.target import HVX_THREADS, OPTIMIZATION, Target

@@ -12,6 +12,7 @@ from pipeline import architecture as names
 from pipeline.architecture import Architecture
 from pipeline.errors import BadInput
 from pipeline.graph.ir import Array
+from pipeline.graph.parts import Part
 from pipeline.mnn.flat import DAMAGE
 from pipeline.mnn.net import Net
 from pipeline.mnn.schema import OpType
@@ -31,11 +32,9 @@ class Tensors:
     linears: dict[str, Matrix]
     norms: dict[str, Array]
 
-    def select(self, layers: Iterable[int] | None) -> "Tensors":
-        """Those of some layers, or, for None, the final norm and the head."""
-        own = (
-            (names.HEAD, names.FINAL_NORM) if layers is None else tuple(names.in_layer(i, "") for i in layers)
-        )
+    def of(self, part: Part) -> "Tensors":
+        """Those that one part computes with."""
+        own = (names.HEAD, names.FINAL_NORM) if part.is_head else names.in_layer(part.index, "")
         return Tensors(
             {name: matrix for name, matrix in self.linears.items() if name.startswith(own)},
             {name: gamma for name, gamma in self.norms.items() if name.startswith(own)},
@@ -114,6 +113,11 @@ def _architecture(configs: Configs, layout: Layout) -> Architecture:
         vocabulary=linears[names.HEAD].rows,
         eps=float(f"{min(layout.epsilons):.6g}"),
     )
+    for name, (_, columns) in arch.layer_shapes.items():
+        if columns % 4:
+            raise Unsupported(
+                f"{name} has {columns} inputs, and compiles wrongly unless that is a multiple of 4"
+            )
     _require_shapes(arch, layout)
     _require_agreement(arch, configs, layout.net)
     return arch

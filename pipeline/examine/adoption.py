@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pipeline import atomic
-from pipeline.build.agreement import against_entry, disagreements
-from pipeline.build.contents import Contents, read_contents
-from pipeline.build.fit import conversion_misfits, misfits
 from pipeline.chips import CHIPS
 from pipeline.documents import load_schema, read_json
 from pipeline.errors import BadInput
+from pipeline.examine.agreement import against_entry, disagreements
+from pipeline.examine.contents import Contents, read_contents
+from pipeline.examine.fit import conversion_misfits, misfits
 from pipeline.hashing import FileEntry, describe_files, is_lfs_pointer
 from pipeline.pack import notices
 from pipeline.pack.audit import CHIP_FILES

@@ -20,9 +20,11 @@ from pipeline.mnn.schema import OpType
 from pipeline.pack.driver import DRIVER
 from pipeline.pack.manifest import CPU, Manifest, differing_files
 from pipeline.pack.runtime_config import CONFIG_QNN, LLM_CONFIG, runtime_configs
+from pipeline.qnn.compiler import Compiler
+from pipeline.qnn.survey import read_binaries
 from pipeline.recipe import Origin, parse_origin
 from pipeline.settings import Settings
-from pipeline.source.configs import DEFAULT_NAMES
+from pipeline.source.configs import DEFAULT_NAMES, require_file
 from pipeline.source.locate import Say, locate
 from pipeline.source.model import Model
 
@@ -68,9 +70,12 @@ def find_download(
     ]
 
 
-def open_chip(pack: Path, manifest: Manifest, chip: Chip, model: Model) -> BuiltChip:
+def open_chip(pack: Path, chip: Chip, model: Model, compiler: Compiler) -> BuiltChip:
     """Holds the folder's configs and rotary tables to the download on the way."""
     folder, parts = pack / chip.name, cut(model.arch)
+    first = require_file(folder / parts[0].path)
+    binary = read_binaries(compiler.libraries, [first])[first]
+    shared = any(graph.shared_weight_bytes != 0 for graph in binary.graphs)
     foreign = BadInput(
         f"{folder / DRIVER} is not laid out as this npupack lays out a pack of this download, "
         "so it cannot be "
@@ -80,7 +85,6 @@ def open_chip(pack: Path, manifest: Manifest, chip: Chip, model: Model) -> Built
         net = Net((folder / DRIVER).read_bytes())
         plugins = [Plugin.read(op) for op in net.of_kind(OpType.PLUGIN)]
         chunks = [dims[0] for dims in plugins[0].input_dims]
-        shared = manifest["chips"][chip.name]["build"].get("settings", {}).get("share_weights", True)
         settings = Settings.of(
             {"history": plugins[0].state_shapes[0][2], "chunks": chunks, "share_weights": shared}
         )

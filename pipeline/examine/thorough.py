@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.build import costs, replay
-from pipeline.build.built import BuiltChip, find_download, open_chip
+from pipeline.build import costs
 from pipeline.build.checking import Checking
 from pipeline.build.machine import default_jobs
 from pipeline.build.runner import Runner
@@ -20,6 +19,8 @@ from pipeline.check.engine import cut_into_chunks, drive
 from pipeline.check.plugin import Call, Plugin
 from pipeline.chips import Chip, find_chip
 from pipeline.errors import BadInput, CheckFailed
+from pipeline.examine import replay
+from pipeline.examine.built import BuiltChip, find_download, open_chip
 from pipeline.graph.ir import Array
 from pipeline.graph.parts import Part, cut
 from pipeline.pack.audit import audit_folder
@@ -57,7 +58,7 @@ def check_pack(pack: Path, source: str | None, scope: Scope, compiler: Compiler,
         with Cache().in_use() as cache:
             runner = Runner(cache)
             drives = [
-                Drive(model, open_chip(pack, manifest, chip, model), scope, compiler, runner)
+                Drive(model, open_chip(pack, chip, model, compiler), scope, compiler, runner)
                 for chip in chips
             ]
             for each in drives:
@@ -99,7 +100,7 @@ class Drive:
 
     def require_compiler(self, entry: ChipEntry) -> None:
         """A shared binary is run by compiling it again. Any other only has to load."""
-        built_with = (entry["build"].get("compiler"), entry["build"].get("build_id"))
+        built_with = (entry["build"].get("compiler", self.compiler.kind), entry["build"].get("build_id"))
         ours = runtime_of(self.compiler.build_id)
         same = built_with[0] == self.compiler.kind and entry["min_runtime"] == ours
         loads = version_key(ours) >= version_key(entry["min_runtime"])
@@ -119,10 +120,8 @@ class Drive:
         seconds = 1.0
         for call in self._calls(np.zeros((self.prompt + SINGLE_TOKENS, 1))) if part in self.emulated else ():
             rows = len(call.feeds["input_ids"])
-            rows = 1 if part.layers is None and rows == call.count else rows
-            seconds += costs.emulation(
-                self.model.arch, len(part.layers or ()), rows, self.built.settings
-            ).seconds
+            rows = 1 if part.is_head and rows == call.count else rows
+            seconds += costs.emulation(self.model.arch, part, rows, self.built.settings).seconds
         return seconds
 
     def run(self) -> dict[str, Any]:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from math import prod
 from posixpath import normpath
 
-from pipeline.build.contents import Contents
 from pipeline.check.plugin import Plugin
 from pipeline.chips import CHIPS
 from pipeline.documents import read_json
 from pipeline.errors import BadInput
+from pipeline.examine.contents import Contents
 from pipeline.graph import interface
 from pipeline.pack.discover import CHIP_NAME
 from pipeline.pack.driver import DRIVER

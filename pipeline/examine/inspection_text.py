@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from pipeline.build.inspection import Report
+from pipeline.examine.inspection import Report
 from pipeline.pack.findings import printable
 from pipeline.units import format_size
 

@@ -4,9 +4,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline.build.agreement import against_entry, disagreements, soc_of
-from pipeline.build.contents import Contents, read_contents
 from pipeline.errors import BadInput
+from pipeline.examine.agreement import against_entry, disagreements, soc_of
+from pipeline.examine.contents import Contents, read_contents
 from pipeline.pack.discover import Pack, chip_folders, find_packs, read_pack
 from pipeline.pack.findings import printable
 from pipeline.pack.manifest import MANIFEST

@@ -7,8 +7,8 @@ from math import prod
 import numpy as np
 
 from pipeline.architecture import Architecture
-from pipeline.build.contents import Driver
 from pipeline.documents import read_json
+from pipeline.examine.contents import Driver
 from pipeline.graph import interface
 from pipeline.graph.ir import Array
 from pipeline.graph.rotary import rotary_tables

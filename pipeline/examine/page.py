@@ -14,10 +14,10 @@ PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{title}</title>
 <style>
-body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }}
+body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em }}
 pre {{ background: #f5f5f5; padding: 1em; white-space: pre-wrap; font-size: 13px }}
-.plots {{ display: grid; grid-template-columns: repeat(auto-fit, minmax(min(480px, 100%), 1fr)); gap: 1em 2em }}
-figure {{ margin: 0 }} figcaption {{ color: #555 }} svg {{ width: 100%; height: auto }}
+.plots {{ display: grid; grid-template-columns: repeat(auto-fit, minmax(min(480px, 100%), 1fr)) }}
+figure {{ margin: 1em }} figcaption {{ color: #555 }} svg {{ width: 100%; height: auto }}
 </style>
 <h1>{title}</h1>
 <pre>{summary}</pre>
@@ -48,6 +48,7 @@ def _figures(detail: dict[str, Any]) -> list[str]:
 
     by_position = {"graph, worst layer": positions["graph_error"], "drift, last layer": positions["drift"]}
     headroom = {"headroom": [measures.FLOAT16_MAX / max(layer["peak"], 1) for layer in layers]}
+    kl = {"KL": logits["kl_by_position"]}
     gap = "The passage starts at position 0 and jumps, to end on the history's last slot."
     return [
         _plot("Graph error by layer", "layer", numbers, by_layer("graph_error"), measures.GRAPH_LIMIT,
@@ -55,7 +56,7 @@ def _figures(detail: dict[str, Any]) -> list[str]:
         _plot("Drift from the download by layer", "layer", numbers, by_layer("drift"), measures.DRIFT_LIMIT,
               "Quantization and float16 together, accumulated: mean relative error."),
         _plot("Error by position", "position", positions["position"], by_position, None, gap),
-        _plot("KL divergence by position", "position", logits["position"], {"KL": logits["kl_by_position"]}, None,
+        _plot("KL divergence by position", "position", logits["position"], kl, None,
               "The pack's logits against the download's, in nats."),
         _plot("float16 headroom by layer", "layer", numbers, headroom, measures.HEADROOM_LIMIT,
               "How many times the layer's largest value fits into float16. Higher is safer."),

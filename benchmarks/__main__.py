@@ -1,0 +1,39 @@
+"""Measure, and print one line for each figure."""
+
+from pathlib import Path
+
+import click
+
+from benchmarks import builds, graphs, models
+from pipeline.atomic import scratch
+from pipeline.cache import cache_folder
+from pipeline.source.model import read_model
+
+NAMES = (models.SMOLLM2, *models.SHAPES)
+SUBJECTS = ("cycles", "build", "commands")
+# Its float32 checkpoint alone is 16 GB.
+TOO_LARGE_FOR_STOCK = "4b"
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.option("--only", multiple=True, type=click.Choice(SUBJECTS), help="Default: all.")
+def main(names: tuple[str, ...], only: tuple[str, ...]) -> None:
+    """Benchmark the named models, or all of them."""
+    kept: Path = cache_folder() / "benchmarks"
+    for name in names or NAMES:
+        download, subjects = models.download(name, kept), only or SUBJECTS
+        with scratch(kept) as work:
+            steps = [graphs.cycles(read_model(download))] if "cycles" in subjects else []
+            if "build" in subjects:
+                cold = builds.two_chips if name == TOO_LARGE_FOR_STOCK else builds.against_stock
+                steps += [cold(download, work), builds.on_the_pack(name, download, work)]
+                steps += [builds.publish(work)] if "commands" in subjects else []
+            steps += [builds.conversions(download, work)] if "commands" in subjects else []
+            for step in steps:
+                for label, figure in step:
+                    click.echo(f"{name:<5} {label:<40} {figure}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""The downloads that are measured: SmolLM2, and random weights in the shapes of three Qwen3 models."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from pipeline import architecture as names
+from pipeline.architecture import Architecture
+from pipeline.atomic import new_folder, scratch
+from pipeline.build import tasks
+from pipeline.recipe import Origin, load_recipe
+from pipeline.settings import Quantization
+from pipeline.source.locate import locate
+from pipeline.workers import Workers
+
+SMOLLM2 = "135m"
+SHAPES = {
+    "0.6b": Architecture("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, 1e-6),
+    "1.7b": Architecture("qwen3", 28, 2048, 16, 8, 128, 6144, 151936, 1e-6),
+    "4b": Architecture("qwen3", 36, 2560, 32, 8, 128, 9728, 151936, 1e-6),
+}
+PUBLISHED_BYTES = {"0.6b": 0.62e9, "1.7b": 1.75e9, "4b": 4.09e9}
+# llmexport's default, and the form of the published downloads.
+FOUR_BITS = Quantization(4, 64, symmetric=False)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
+
+
+def smollm2_checkpoint() -> Path:
+    return locate(load_recipe("smollm2-135m").origin, print).folder
+
+
+def copy_tokenizer(checkpoint: Path) -> None:
+    """SmolLM2's, which every model here uses."""
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(smollm2_checkpoint() / name, checkpoint / name)
+
+
+def download(name: str, work: Path) -> Path:
+    """A 4-bit MNN download, made once by llmexport and kept in `work`."""
+    folder = work / name
+    if not folder.exists():
+        with new_folder(folder) as draft, scratch(work) as temporary:
+            checkpoint = (
+                smollm2_checkpoint()
+                if name == SMOLLM2
+                else _random_checkpoint(SHAPES[name], temporary / "random")
+            )
+            Workers().run(
+                "llmexport",
+                tasks.convert,
+                locate(Origin(path=checkpoint), print),
+                FOUR_BITS,
+                draft,
+                temporary,
+            )
+    return folder
+
+
+def _random_checkpoint(arch: Architecture, folder: Path) -> Path:
+    folder.mkdir()
+    torch.manual_seed(0)
+    norms = dict.fromkeys((names.INPUT_NORM, names.MLP_NORM), arch.hidden) | dict.fromkeys(
+        (names.Q_NORM, names.K_NORM), arch.head_dim
+    )
+    per_layer = {**arch.layer_shapes, **{name: (size,) for name, size in norms.items()}}
+    shards = [
+        {names.in_layer(layer, name): shape for name, shape in per_layer.items()}
+        for layer in range(arch.layers)
+    ]
+    shards.append({"model.embed_tokens": (arch.vocabulary, arch.hidden), names.FINAL_NORM: (arch.hidden,)})
+    places = {}
+    for number, shapes in enumerate(shards):
+        tensors = {f"{name}.weight": _random(shape) for name, shape in shapes.items()}
+        save_file(tensors, folder / f"model-{number}.safetensors", {"format": "pt"})
+        places |= dict.fromkeys(tensors, f"model-{number}.safetensors")
+    config = {
+        "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "dtype": "bfloat16", "rope_theta": 1e6,
+        "vocab_size": arch.vocabulary, "hidden_size": arch.hidden, "intermediate_size": arch.intermediate,
+        "num_hidden_layers": arch.layers, "num_attention_heads": arch.heads, "head_dim": arch.head_dim,
+        "num_key_value_heads": arch.kv_heads, "rms_norm_eps": arch.eps, "tie_word_embeddings": True,
+    }  # fmt: skip
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    copy_tokenizer(folder)
+    return folder
+
+
+def _random(shape: tuple[int, ...]) -> torch.Tensor:
+    values = torch.rand(shape) + 0.5 if len(shape) == 1 else torch.randn(shape) * shape[1] ** -0.5
+    return values.bfloat16()

@@ -1,0 +1,280 @@
+"""The numerical check can fail: each planted fault is caught, and located."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline import architecture as names
+from pipeline.check import host, interpreter, reader
+from pipeline.errors import CheckFailed
+from pipeline.graph import decoder, rotary
+from pipeline.graph.decoder import Decoder
+from pipeline.settings import Settings
+from pipeline.source.model import read_model
+from tests import planted
+from tests.cli import npupack
+from tests.models import FIXTURES, QWEN3, SMALL, build, copy_of, random_checkpoint
+from tests.packs import read_files
+
+TOKENS = np.random.default_rng(0).integers(0, 500, 600).tolist()
+
+
+def verdict(model=None):
+    with pytest.raises(CheckFailed) as failure:
+        host.HostCheck(model or read_model(QWEN3), Settings(), TOKENS).run()
+    return str(failure.value)
+
+
+def in_graphs(monkeypatch, change):
+    """Changes the weights that the graphs get, and not those of the reference."""
+    real = decoder.part_graphs
+
+    def changed(arch, part, weights, settings):
+        own = decoder.Weights(dict(weights.linears), dict(weights.norms))
+        change(part, own)
+        return real(arch, part, own, settings)
+
+    monkeypatch.setattr(decoder, "part_graphs", changed)
+
+
+def test_with_no_fault_the_passage_reaches_the_end_of_the_history():
+    figures = host.HostCheck(read_model(QWEN3), Settings(), TOKENS).run()
+    positions = figures["positions"]["position"]
+    assert (len(positions), positions[0], positions[-1]) == (513, 0, 2047)
+    assert max(figures["positions"]["graph_error"]) < 0.005
+
+
+def test_rotary_angles_in_float16(monkeypatch):
+    def tables(frequencies, settings):
+        angles = np.outer(np.arange(2176).astype(np.float16), frequencies.astype(np.float16)).astype(
+            np.float32
+        )
+        return np.hstack([np.cos(angles)] * 2), np.hstack([-np.sin(angles), np.sin(angles)])
+
+    monkeypatch.setattr(rotary, "rotary_tables", tables)
+    message = verdict()
+    assert "layer 0, tensor Q" in message
+    assert "angles are computed in float16" in message
+
+
+def test_a_wrong_rope_theta(monkeypatch):
+    real = rotary.rotary_tables
+    monkeypatch.setattr(
+        rotary, "rotary_tables", lambda _, settings: real(1e4 ** -(np.arange(32) / 32), settings)
+    )
+    message = verdict()
+    assert "layer 0, tensor Q" in message
+    assert "a wrong rope theta" in message
+
+
+def test_a_norm_whose_output_overflows():
+    model = read_model(QWEN3)
+    model.tensors.norms[names.in_layer(1, names.MLP_NORM)][5] = 60000
+    message = verdict(model)
+    assert "layer 1, tensor RmsNorm" in message
+    assert "a norm whose output overflows" in message
+
+
+def test_a_norm_of_separate_ops_whose_squares_overflow(monkeypatch, outlier):
+    def norm(self, x, name, scale=1):
+        inverse = self.b.op("InverseRootMean", [self.b.multiply(x, x)], (*x.shape[:-1], 1))
+        return self.b.multiply(
+            self.b.multiply(x, inverse), self.b.constant(name, self.weights.norms[name] * scale)
+        )
+
+    monkeypatch.setitem(
+        interpreter.ARITHMETIC, "InverseRootMean", lambda op, x: (x.mean(-1, True) + 1e-6).rsqrt()
+    )
+    monkeypatch.setattr(Decoder, "norm", norm)
+    message = verdict(read_model(outlier / "cpu"))
+    assert "layer 1, tensor ElementWiseMultiply" in message
+    assert "overflows float16" in message
+
+
+def test_block_scales_read_as_per_channel(monkeypatch):
+    real, name = host.quantize, names.in_layer(1, names.UP)
+
+    def quantize(tensors):
+        weights = real(tensors)
+        if matrix := tensors.linears.get(name):
+            levels = matrix._levels_of(
+                np.frombuffer(matrix.data.read(), np.uint8), 0, matrix.rows * matrix.columns
+            )
+            scales = np.frombuffer(matrix.alpha.read(), np.float32)[1::2][: matrix.rows].copy()
+            weights.linears[name] = decoder.Linear(
+                levels.reshape(matrix.rows, -1).astype(np.int8), scales, None
+            )
+        return weights
+
+    monkeypatch.setattr(host, "quantize", quantize)
+    message = verdict()
+    assert f"tensor {name}" in message
+    assert "block scales read as per-channel" in message
+
+
+@pytest.mark.parametrize(("pair", "tensor"), [((names.GATE, names.UP), "hidden"), ((names.K, names.V), "K")])
+def test_two_tensors_swapped(pair, tensor, monkeypatch):
+    def swap(part, weights):
+        if part.index == 1:
+            a, b = (names.in_layer(1, name) for name in pair)
+            weights.linears[a], weights.linears[b] = weights.linears[b], weights.linears[a]
+
+    in_graphs(monkeypatch, swap)
+    message = verdict()
+    assert f"layer 1, tensor {tensor}:" in message
+    assert "two tensors swapped" in message
+
+
+def test_a_wrong_head(monkeypatch):
+    def reverse(part, weights):
+        if part.is_head:
+            weights.norms[names.FINAL_NORM] = weights.norms[names.FINAL_NORM][::-1]
+
+    in_graphs(monkeypatch, reverse)
+    assert "lm_head, tensor logits" in verdict()
+
+
+def test_a_wrong_kv_head_mapping(monkeypatch):
+    real = Decoder.with_history
+    monkeypatch.setattr(Decoder, "with_history", lambda self, new: real(self, new)[::-1])
+    message = verdict()
+    assert "layer 0, tensor attention" in message
+    assert "which KV head" in message
+
+
+@pytest.mark.parametrize("diagonal", [0, 2])
+def test_a_mask_off_by_one(diagonal, monkeypatch):
+    def mask(rows, value):
+        return np.triu(np.full((rows, rows), value, np.float32), diagonal)[None, None]
+
+    monkeypatch.setattr(host, "causal_mask", mask)
+    message = verdict()
+    assert "layer 0, tensor attention" in message
+    assert "mask" in message
+
+
+def test_the_cpu_is_handed_v_for_k(monkeypatch):
+    real = Decoder.layer
+
+    def layer(self, x):
+        result = real(self, x)
+        self.new_kv.reverse()
+        return result
+
+    monkeypatch.setattr(Decoder, "layer", layer)
+    assert "layer 0, tensor kv_out" in verdict()
+
+
+def test_rows_with_outliers_lose_too_much():
+    model = read_model(QWEN3)
+    name = names.in_layer(1, names.V)
+    matrix = model.tensors.linears[name]
+    weights = matrix.dense()
+    weights[:, 7], model.tensors.norms[names.in_layer(1, names.INPUT_NORM)][7] = 200, 0
+    data = replace(matrix.data, size=weights.size * 2, content=weights.astype(np.float16).tobytes())
+    model.tensors.linears[name] = replace(matrix, encoding="float16", bits=16, data=data)
+    message = verdict(model)
+    assert "layer 1, tensor V" in message
+    assert "outliers in the rows" in message
+
+
+@pytest.mark.parametrize("name", ["qwen3-v313-q4-tied", "qwen3-v361-default", "qwen2-v296-min-offset"])
+def test_a_large_model_meets_mnn_in_windows_that_cover_every_layer(name, monkeypatch, tmp_path):
+    model = read_model(FIXTURES / name)
+    monkeypatch.setattr(reader, "WINDOW_WEIGHTS", model.arch.layer_weights)
+    assert reader.hold_to_mnn(model, TOKENS, tmp_path)["windows"] == 2
+    model.tensors.norms[names.in_layer(1, names.MLP_NORM)][:] *= 1.05
+    with pytest.raises(CheckFailed, match="at layer 1, tensor logits"):
+        reader.hold_to_mnn(model, TOKENS, tmp_path)
+
+
+def build_with(fault, model, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        planted.__name__,
+        "build",
+        model,
+        "--chip",
+        "v75",
+        "--out",
+        tmp_path / "dist",
+    ]
+    environment = {**os.environ, "PLANT": fault.__name__, "NPUPACK_CACHE": str(tmp_path / "cache")}
+    finished = subprocess.run([*command, *SMALL], env=environment, capture_output=True, text=True)
+    assert finished.returncode == 1, finished.stderr
+    assert not (tmp_path / "dist").exists()
+    return finished.stderr
+
+
+def test_a_reader_that_swaps_q_norm_and_k_norm(tmp_path):
+    message = build_with(planted.reader_swaps_norms, QWEN3, tmp_path)
+    assert "at layer 1" in message
+    assert "Likely cause: the reader" in message
+
+
+def test_a_shape_that_only_compiled_code_gets_wrong(tmp_path):
+    npupack("export", random_checkpoint(tmp_path / "model"), "--out", tmp_path / "download")
+    message = build_with(planted.norm_before_transposing, tmp_path / "download", tmp_path)
+    assert "tensor K: compiled for v75, at chunk size 32" in message
+    assert "the compiler gets an op wrong" in message
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_weights_that_are_not_finite_leave_the_previous_pack_alone(value, tmp_path):
+    folder = copy_of(QWEN3, tmp_path)
+    before = read_files(build(folder, tmp_path / "good").parent)
+    name = names.in_layer(1, names.DOWN)
+    with (folder / "llm.mnn.weight").open("r+b") as weights:
+        weights.seek(read_model(folder).tensors.linears[name].alpha.offset + 4)
+        weights.write(np.float32(value).tobytes())
+    assert f"{name} holds a NaN or an infinite value in row 0" in build(folder, tmp_path / "dist", status=1)
+    assert not (tmp_path / "dist").exists()
+    assert "never mixes downloads" in build(folder, tmp_path / "good", status=2)
+    assert read_files(tmp_path / "good") == before
+
+
+def with_residual(peak):
+    """One channel of the residual stream jumps to about `peak` in layer 0, as Qwen3's does."""
+
+    def change(model):
+        model.model.embed_tokens.weight[:, 0] = 40
+        layer = model.model.layers[0]
+        layer.self_attn.o_proj.weight[0] = 0
+        layer.mlp.gate_proj.weight[0] = layer.mlp.up_proj.weight[0] = torch.eye(64)[0]
+        layer.post_attention_layernorm.weight[0] = 1
+        layer.mlp.down_proj.weight[3] = torch.eye(128)[0] * peak / 64
+        model.model.layers[1].mlp.up_proj.weight[9] = 0
+
+    return change
+
+
+@pytest.fixture(scope="module")
+def outlier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("outlier")
+    return build(random_checkpoint(folder / "model", change=with_residual(15000)), folder / "dist")
+
+
+def test_an_all_zero_row_and_an_outlier_of_15000_build_and_pass(outlier):
+    check = json.loads((outlier / "MANIFEST.json").read_text())["chips"]["v75"]["check"]
+    assert check["passed"]
+    assert 14000 <= check["float16"]["peak"] <= 17000
+    assert not read_model(outlier / "cpu").tensors.linears[names.in_layer(1, names.UP)].dense()[9].any()
+
+
+def test_a_residual_past_float16(tmp_path):
+    def twice(model):
+        with_residual(45000)(model)
+        model.model.layers[1].self_attn.o_proj.bias[3] = 45000
+
+    checkpoint = random_checkpoint(tmp_path / "model", change=twice, attention_bias=True)
+    message = build(checkpoint, tmp_path / "dist", status=1)
+    assert "layer 1, tensor ElementWiseAdd" in message
+    assert "a residual stream that outgrows float16" in message
+    assert not (tmp_path / "dist").exists()
