@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from pipeline.workers import ONE_THREAD
+
 PR_SET_CHILD_SUBREAPER = 36
 SAMPLE_SECONDS = 0.25
 
@@ -30,7 +32,10 @@ def measure(*arguments: object, **environment: object) -> Measured:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     own = psutil.Process()
     earlier = set(own.children())
-    variables = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")}
+    # Our own workers have left their settings here, which a user's shell would not have.
+    variables = {
+        key: value for key, value in os.environ.items() if key not in (*ONE_THREAD, "GLIBC_TUNABLES")
+    }
     variables |= {key: str(value) for key, value in environment.items()}
     with tempfile.TemporaryFile() as log:
         before, start, peak = os.times(), time.perf_counter(), 0
@@ -40,7 +45,7 @@ def measure(*arguments: object, **environment: object) -> Measured:
         while process.poll() is None:
             peak = max(peak, _memory(process.pid))
             with suppress(subprocess.TimeoutExpired):
-                process.wait(SAMPLE_SECONDS)
+                process.wait(min(SAMPLE_SECONDS, (time.perf_counter() - start) / 10))
         wall = time.perf_counter() - start
         psutil.wait_procs(set(own.children()) - earlier)
         if process.returncode:

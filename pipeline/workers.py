@@ -25,6 +25,11 @@ T = TypeVar("T")
 TIME_LIMIT_VARIABLE = "NPUPACK_TIME_LIMIT"
 # Work is spread over processes, and fixed thread counts keep every figure repeatable.
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# Huge pages and a heap that keeps what it frees: otherwise page faults take a quarter of a compile.
+ALLOCATOR = (
+    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:"
+    "glibc.malloc.trim_threshold=268435456:glibc.malloc.top_pad=16777216"
+)
 
 
 class Crashed(CouldNotFinish):
@@ -44,6 +49,7 @@ class Workers:
         self._lock = threading.Lock()
         self._stopped = False
         os.environ.update(ONE_THREAD)
+        os.environ.setdefault("GLIBC_TUNABLES", ALLOCATOR)
         if method != "fork":
             resource_tracker.ensure_running()
         if method == "forkserver":
