@@ -19,7 +19,7 @@ from pipeline.settings import Settings
 from pipeline.source.model import read_model
 from tests import planted
 from tests.cli import npupack
-from tests.models import FIXTURES, QWEN3, SMALL, build, copy_of, random_checkpoint
+from tests.models import DOWNLOADS, FIXTURES, QWEN3, SMALL, build, copy_of, random_checkpoint
 from tests.packs import read_files
 
 TOKENS = np.random.default_rng(0).integers(0, 500, 600).tolist()
@@ -184,13 +184,13 @@ def test_rows_with_outliers_lose_too_much():
     assert "outliers in the rows" in message
 
 
-@pytest.mark.parametrize("name", ["qwen3-v313-q4-tied", "qwen3-v361-default", "qwen2-v296-min-offset"])
+@pytest.mark.parametrize("name", [path.name for path in DOWNLOADS if "master" not in path.name])
 def test_a_large_model_meets_mnn_in_windows_that_cover_every_layer(name, monkeypatch, tmp_path):
     model = read_model(FIXTURES / name)
     monkeypatch.setattr(reader, "WINDOW_WEIGHTS", model.arch.layer_weights)
     assert reader.hold_to_mnn(model, TOKENS, tmp_path)["windows"] == 2
     model.tensors.norms[names.in_layer(1, names.MLP_NORM)][:] *= 1.05
-    with pytest.raises(CheckFailed, match="at layer 1, tensor logits"):
+    with pytest.raises(CheckFailed, match="at layer 1, tensor hidden"):
         reader.hold_to_mnn(model, TOKENS, tmp_path)
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -119,3 +120,10 @@ def test_a_manifest_cut_anywhere_fails_the_audit(tmp_path):
     for length in random.Random(2).sample(range(len(whole)), 30):
         path.write_bytes(whole[:length])
         assert audit(tmp_path, status=1)["findings"][0]["kind"] == "manifest"
+
+
+def test_a_version_1_manifest_opens_whole_in_every_release(tmp_path):
+    frozen = Path(__file__).with_name("manifest_v1.json").read_bytes()
+    (tmp_path / "MANIFEST.json").write_bytes(frozen)
+    assert read_manifest(tmp_path) == json.loads(frozen)
+    assert dump_manifest(read_manifest(tmp_path)) == frozen

@@ -1,12 +1,15 @@
 """The numerical check of one pack as jobs, and the figures that they leave for the manifest."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from pipeline.build import costs, tasks
 from pipeline.build.runner import Runner, job_key
 from pipeline.build.scheduler import Job
 from pipeline.cache import Entry
+from pipeline.check.compiled import Sample
 from pipeline.check.measures import FLOAT16_MAX, rounded
 from pipeline.chips import Chip
 from pipeline.graph.parts import Part
@@ -17,7 +20,7 @@ from pipeline.source.model import Model
 
 
 class Checking:
-    """The host half and MNN's run are done once. The emulator runs once per chip and chunk size."""
+    """The host half and MNN's run are done once, here. `remote` emulates each chip and chunk size."""
 
     def __init__(
         self,
@@ -27,9 +30,10 @@ class Checking:
         chips: Sequence[Chip],
         compiler: Compiler,
         runner: Runner,
+        remote: Runner,
     ) -> None:
         self.model, self.files, self.settings = model, files, settings
-        self.chips, self.compiler, self.runner = chips, compiler, runner
+        self.chips, self.compiler, self.runner, self.remote = chips, compiler, runner, remote
         self.entries: dict[Any, Entry] = {}
 
     def jobs(self) -> list[Job]:
@@ -38,47 +42,43 @@ class Checking:
         emulation = len(self.chips) * sum(
             costs.emulation(arch, Part(0), rows, settings).seconds for rows in settings.chunks
         )
-        host = self._job(
-            "host", (settings,), "checking on the host", costs.host_check(arch),
-            (tasks.check_on_host, self.model, settings), self._emulator_jobs, emulation,
-        )  # fmt: skip
-        mnn = self._job(
-            "mnn",
-            (),
-            "checking against MNN's runtime",
-            costs.mnn_check(arch),
-            (tasks.check_against_mnn, self.model),
-        )
-        return host + mnn
+        on_host = (tasks.check_on_host, self.model, settings)
+        host = self._job("host", self.runner, "checking on the host", costs.host_check(arch), on_host)
+        with_mnn = (tasks.check_against_mnn, self.model)
+        mnn = self._job("mnn", self.runner, "checking against MNN's runtime", costs.mnn_check(arch), with_mnn)
+        if not host:
+            return mnn + self._emulator_jobs()
+
+        def host_then_emulator() -> list[Job]:
+            host[0].run()
+            return self._emulator_jobs()
+
+        return [replace(host[0], run=host_then_emulator, then=emulation), *mnn]
 
     def _emulator_jobs(self) -> list[Job]:
         host, jobs = self.entries["host"], []
-        layer = host.result["sample_layer"]
-        spec = tasks.PartSpec.of(self.model, Part(layer), self.settings)
-        for chip in self.chips:
-            for rows in self.settings.chunks:
-                jobs += self._job(
-                    (chip.name, rows), (self.settings, chip, self.compiler.identity),
-                    f"emulating layer {layer} for {chip.name}, chunk {rows}",
-                    costs.emulation(spec.arch, spec.part, rows, self.settings),
-                    (tasks.check_compiled, spec, chip, self.compiler, host.folder / tasks.SAMPLE, rows),
-                )  # fmt: skip
+        spec = tasks.PartSpec.of(self.model, Part(host.result["sample_layer"]), self.settings)
+        sample = Sample.load(host.folder / tasks.SAMPLE)
+        for chip, rows in product(self.chips, self.settings.chunks):
+            label = f"emulating {spec.part.label} for {chip.name}, chunk {rows}"
+            cost = costs.emulation(spec.arch, spec.part, rows, self.settings)
+            call = (tasks.check_compiled, spec, chip, self.compiler, sample.feeds[rows], sample.outputs[rows])
+            jobs += self._job((chip, rows, self.compiler.identity), self.remote, label, cost, call)
         return jobs
 
     def _job(
-        self, name: Any, facts: tuple[Any, ...], label: str, cost: costs.Cost, call: tuple[Any, ...],
-        further: Callable[[], list[Job]] = list, then: float = 0,
-    ) -> list[Job]:  # fmt: skip
-        key = job_key("check", name, self.files, *facts)
-        if entry := self.runner.cache.get(key):
+        self, name: Any, runner: Runner, label: str, cost: costs.Cost, call: tuple[Any, ...]
+    ) -> list[Job]:
+        """None, if the cache has its entry. With the download and the settings, `name` decides the result."""
+        key = job_key("check", name, self.files, self.settings)
+        if entry := runner.cache.get(key):
             self.entries[name] = entry
-            return further()
+            return []
 
-        def run() -> Iterable[Job]:
-            self.entries[name] = self.runner.run_and_keep(key, label[0].upper() + label[1:], *call)
-            return further()
+        def run() -> None:
+            self.entries[name] = runner.run_and_keep(key, label, *call)
 
-        return [Job(label, run, cost.seconds, cost.memory, then)]
+        return [Job(label, run, cost.seconds, cost.memory, remote=runner is not self.runner)]
 
     def host_summary(self) -> dict[str, Any]:
         """The figures that hold for every chip."""
@@ -94,6 +94,7 @@ class Checking:
             "tokens": len(positions),
             "last_position": positions[-1],
             "graph_error": worst("graph_error") | {"logits": logits["graph_error"]},
+            "mean_graph_error": max(layer["mean_graph_error"] for layer in layers),
             "against_download": {"drift": worst("drift"), "kl": logits["kl"], "top1": logits["top1"]},
             "float16": {
                 "layer": host["sample_layer"],
@@ -109,7 +110,8 @@ class Checking:
             "layer": self.entries["host"].result["sample_layer"],
             "weights_shared": self.settings.share_weights and self.compiler.generator is None,
             "error_by_chunk": {
-                str(rows): self.entries[chip.name, rows].result for rows in self.settings.chunks
+                str(rows): self.entries[chip, rows, self.compiler.identity].result
+                for rows in self.settings.chunks
             },
         }
         return {**self.host_summary(), "emulator": emulator}

@@ -1,10 +1,10 @@
-"""Compile parts on Dask workers. A job carries its own weights and returns its binaries: no shared disk."""
+"""Compile and emulate on Dask workers. A job carries its weights and returns its files: no shared disk."""
 
 import multiprocessing
 import pickle
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -13,12 +13,12 @@ from typing import Any
 
 from distributed import Client, KilledWorker, get_worker
 
-from pipeline.build import tasks
 from pipeline.build.runner import Runner
+from pipeline.build.tasks import PartSpec
 from pipeline.build.toolchain import fingerprint
 from pipeline.cache import Cache
-from pipeline.chips import Chip
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError
+from pipeline.hashing import list_files
 from pipeline.qnn.compiler import Compiler, find_compiler
 
 CONNECT_SECONDS = 10
@@ -28,11 +28,12 @@ PATIENCE_SECONDS = 60
 Toolchain = tuple[tuple[str, str], str]
 
 
-class Cluster:
+class Cluster(Runner):
     """A connection to a scheduler whose workers all have this machine's compiler and npupack."""
 
     def __init__(self, address: str, compiler: Compiler, cache: Cache) -> None:
-        self.address, self.cache, self.stopped = address, cache, threading.Event()
+        super().__init__(cache)
+        self.address, self.stopped = address, threading.Event()
         warnings.filterwarnings("ignore", "Sending large graph")
         self.toolchain = (compiler.identity, fingerprint())
         try:
@@ -71,25 +72,28 @@ class Cluster:
         )
 
     @contextmanager
-    def compile(self, spec: tasks.PartSpec, chips: Sequence[Chip]) -> Iterator[tuple[Any, Path]]:
-        """The contract of `Runner.run`. Dask gives the job to another worker if one dies."""
-        travelling = replace(spec, tensors=spec.tensors.loaded())
+    def run(self, what: str, task: Callable[..., Any], *args: Any) -> Iterator[tuple[Any, Path]]:
+        """Dask gives the job to another worker if one dies."""
+        travelling = [replace(a, tensors=a.tensors.loaded()) if isinstance(a, PartSpec) else a for a in args]
         # Sent inside the task, not scattered, so that the scheduler still has it when a worker dies.
-        job = pickle.dumps((travelling, chips, self.toolchain))
-        future = self.client.submit(_compile_on_worker, job, pure=False)
-        results, binaries = self._wait(future, spec.part.label)
-        with self.cache.scratch() as out:
-            for chip, content in binaries.items():
-                (out / chip).mkdir()
-                (out / chip / tasks.BINARY).write_bytes(content)
-            yield results, out
+        future = self.client.submit(
+            _run_on_worker, self.toolchain, pickle.dumps((what, task, travelling)), pure=False
+        )
+        result, files = self._wait(future, what)
+        with self.cache.scratch() as folder:
+            out = folder / "out"
+            out.mkdir()
+            for name, content in files.items():
+                (out / name).parent.mkdir(exist_ok=True)
+                (out / name).write_bytes(content)
+            yield result, out
 
     def _wait(self, future: Any, label: str) -> Any:
         idle = 0.0
         try:
             while not future.done():
                 if self.stopped.wait(0.2):
-                    raise CouldNotFinish(f"Compiling {label} was cancelled.")
+                    raise CouldNotFinish(f"The job of {label} was cancelled.")
                 idle = 0 if self.client.nthreads() else idle + 0.2
                 if idle > PATIENCE_SECONDS:
                     raise self._no_workers()
@@ -98,7 +102,7 @@ class Cluster:
             raise
         except KilledWorker:
             raise CouldNotFinish(
-                f"Compiling {label} killed every worker that tried it. Give them more memory."
+                f"The job of {label} killed every worker that tried it. Give them more memory."
             ) from None
         except Exception as error:
             raise CouldNotFinish(
@@ -124,13 +128,15 @@ def _require_toolchain(wanted: Toolchain) -> None:
         raise BadInput("it has another npupack, or other pinned libraries, than the build. Install the same.")
 
 
-def _compile_on_worker(job: bytes) -> tuple[Any, dict[str, bytes]]:
-    spec, chips, wanted = pickle.loads(job)
+def _run_on_worker(wanted: Toolchain, job: bytes) -> tuple[Any, dict[str, bytes]]:
+    address = get_worker().address
     try:
         # A worker may have joined after the build began.
         _require_toolchain(wanted)
     except BadInput as error:
-        raise BadInput(f"The worker {get_worker().address} is refused: {error}") from None
-    what = f"Compiling {spec.part.label} on {get_worker().address}"
-    with Runner(Cache()).run(what, tasks.compile_part, spec, chips, _worker_compiler()) as (results, out):
-        return results, {chip.name: (out / chip.name / tasks.BINARY).read_bytes() for chip in chips}
+        raise BadInput(f"The worker {address} is refused: {error}") from None
+    what, task, args = pickle.loads(job)
+    # The same compiler, wherever this machine has it.
+    args = [_worker_compiler() if isinstance(arg, Compiler) else arg for arg in args]
+    with Runner(Cache()).run(f"{what} on {address}", task, *args) as (result, out):
+        return result, {name: (out / name).read_bytes() for name in list_files(out)}

@@ -1,11 +1,8 @@
 """The binaries of one pack as jobs: one for each part that the cache lacks for any chip."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 from pipeline.build import costs, tasks
 from pipeline.build.machine import usable_cores
@@ -18,9 +15,6 @@ from pipeline.qnn.compiler import Compiler
 from pipeline.settings import Settings
 from pipeline.source.model import Model
 
-# Compiles a part for some chips somewhere else, with the contract of `Runner.run`.
-Remote = Callable[[tasks.PartSpec, Sequence[Chip]], AbstractContextManager[tuple[Any, Path]]]
-
 
 class Compiling:
     """A binary is a function of its tensors' hashes, its graphs, the chip and the compiler's build."""
@@ -32,7 +26,7 @@ class Compiling:
         chips: Sequence[Chip],
         compiler: Compiler,
         runner: Runner,
-        remote: Remote | None,
+        remote: Runner,
     ) -> None:
         self.chips, self.compiler, self.runner, self.remote = chips, compiler, runner, remote
         self.specs = [tasks.PartSpec.of(model, part, settings) for part in cut(model.arch)]
@@ -48,7 +42,7 @@ class Compiling:
                 cost = costs.compilation(spec.arch, spec.part, len(keys))
                 label = f"compiling {spec.part.label} for {', '.join(chip.name for chip in keys)}"
                 run = partial(self._compile, spec, keys, label)
-                jobs.append(Job(label, run, cost.seconds, cost.memory, remote=self.remote is not None))
+                jobs.append(Job(label, run, cost.seconds, cost.memory, remote=self.remote is not self.runner))
                 share = spec.part.weights(spec.arch) / spec.arch.weights
                 self.missing_bytes += int(len(keys) * share * costs.pack_bytes(spec.arch, spec.settings))
         return jobs
@@ -66,11 +60,7 @@ class Compiling:
         return missing
 
     def _compile(self, spec: tasks.PartSpec, keys: dict[Chip, str], label: str) -> None:
-        chips = list(keys)
-        here = partial(
-            self.runner.run, label[0].upper() + label[1:], tasks.compile_part, spec, chips, self.compiler
-        )
-        with self.remote(spec, chips) if self.remote else here() as (results, out):
+        with self.remote.run(label, tasks.compile_part, spec, list(keys), self.compiler) as (results, out):
             for chip, key in keys.items():
                 self.entries[chip, spec.part] = self.runner.cache.put(
                     key, results[chip.name], out / chip.name

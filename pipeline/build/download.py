@@ -38,7 +38,7 @@ def convert(source: Source, quantization: Quantization, runner: Runner, say: Say
         return entry
     require_disk({runner.cache.root: conversion_disk(source)})
     say(f"Exporting to MNN with llmexport, at {quantization.bits} bits")
-    return runner.run_and_keep(key, "llmexport", tasks.convert, source, quantization)
+    return runner.run_and_keep(key, "exporting with llmexport", tasks.convert, source, quantization)
 
 
 def as_download(source: Source, quantization: Quantization, runner: Runner, say: Say) -> Download:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.build import costs, tasks
 from pipeline.build.checking import Checking
-from pipeline.build.compiling import Compiling, Remote
+from pipeline.build.compiling import Compiling
 from pipeline.build.download import as_download
 from pipeline.build.runner import Runner, job_key
 from pipeline.build.scheduler import Job
@@ -90,7 +90,7 @@ class Order:
                     current[chip.name] = entry
         return current
 
-    def jobs(self, remote: Remote | None) -> list[Job]:
+    def jobs(self, remote: Runner) -> list[Job]:
         if not self.chips:
             return []
         request, settings = self.request, self.recipe.settings
@@ -101,7 +101,7 @@ class Order:
         self.model = read_model(self.download.folder)
         self.compiling = Compiling(self.model, settings, self.chips, request.compiler, self.runner, remote)
         self.checking = Checking(
-            self.model, self.download.files, settings, self.chips, request.compiler, self.runner
+            self.model, self.download.files, settings, self.chips, request.compiler, self.runner, remote
         )
         return (self.checking.jobs() if request.check else []) + self.compiling.jobs()
 

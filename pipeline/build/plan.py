@@ -54,7 +54,7 @@ def build(
         if any(order.chips for order in orders):
             # The workers' imports overlap the hashing below.
             workers = runner.workers
-            todo = [job for order in orders for job in order.jobs(farm.compile if farm else None)]
+            todo = [job for order in orders for job in order.jobs(farm or runner)]
             to_cache, to_packs = map(sum, zip(*(order.disk() for order in orders), strict=True))
             require_disk({runner.cache.root: to_cache, request.out: to_packs})
             slots = jobs or default_jobs([job.memory for job in todo if not job.remote])

@@ -36,7 +36,7 @@ class Runner:
             out, work = folder / "out", folder / "work"
             out.mkdir()
             work.mkdir()
-            yield self.workers.run(what, task, *args, out, work), out
+            yield self.workers.run(what[0].upper() + what[1:], task, *args, out, work), out
 
     def run_and_keep(self, key: str, what: str, task: Callable[..., Any], *args: Any) -> Entry:
         with self.run(what, task, *args) as (result, out):

@@ -38,7 +38,10 @@ def export(source_name: str, out: Path, say: Say) -> dict[str, float]:
         source = locate(origin, say)
         require_disk({cache.root: conversion_disk(source)})
         say("Exporting to MNN with llmexport, at 8 bits")
-        with Runner(cache).run("llmexport", tasks.convert, source, Quantization()) as (figures, made):
+        with Runner(cache).run("exporting with llmexport", tasks.convert, source, Quantization()) as (
+            figures,
+            made,
+        ):
             for path in made.iterdir():
                 shutil.move(path, draft / path.name)
     return figures

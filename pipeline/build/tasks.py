@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.architecture import Architecture
-from pipeline.check.compiled import Sample, hold_to_host, stay_on_one_core
+from pipeline.check.compiled import hold_to_host, stay_on_one_core
 from pipeline.check.runtime import tokenize_passage
 from pipeline.chips import Chip
 from pipeline.graph.decoder import part_graphs
-from pipeline.graph.ir import Graph
+from pipeline.graph.interface import HIDDEN_IN
+from pipeline.graph.ir import Array, Graph
 from pipeline.graph.parts import Part
 from pipeline.qnn.compile import Compilation
 from pipeline.qnn.compiler import Compiler
@@ -102,11 +103,16 @@ def check_against_mnn(model: Model, out: Path, work: Path) -> dict[str, Any]:
 
 
 def check_compiled(
-    spec: PartSpec, chip: Chip, compiler: Compiler, sample: Path, rows: int, out: Path, work: Path
+    spec: PartSpec,
+    chip: Chip,
+    compiler: Compiler,
+    feeds: dict[str, Array],
+    expected: dict[str, Array],
+    out: Path,
+    work: Path,
 ) -> float:
-    """One layer, compiled for one chip, on the emulator at one chunk size."""
-    recorded = Sample.load(sample)
+    """One layer, compiled for one chip, on the emulator at the chunk size of `feeds`."""
     stay_on_one_core()
     context = spec.compilation(compiler, work).runnable(spec.target(chip), work / BINARY)
-    found = context.run(spec.part.graph_name(rows), recorded.feeds[rows])
-    return hold_to_host(spec.part, chip, recorded.feeds[rows], found, recorded.outputs[rows])
+    found = context.run(spec.part.graph_name(len(feeds[HIDDEN_IN])), feeds)
+    return hold_to_host(spec.part, chip, feeds, found, expected)

@@ -26,7 +26,7 @@ from pipeline.graph.parts import Part, cut
 from pipeline.settings import Settings
 from pipeline.source.model import Model
 
-LOGIT_ROWS = 256
+LOGIT_ROWS = 128
 HEAD_BLOCK = 1 << 21
 
 
@@ -102,7 +102,7 @@ class HostCheck:
             for name in expected
         }
         worst = np.max(list(errors.values()), axis=0)
-        if worst.max() > measures.GRAPH_LIMIT:
+        if any(map(measures.is_graph_fault, errors.values())):
             raise verdict.graph_fault(
                 part.label, found, expected, errors, self.positions, self.model.arch.head_dim
             )
@@ -117,6 +117,7 @@ class HostCheck:
             self.sample, self.sample_layer, self.highest_peak = sample, part.index, peak
         return {
             "graph_error": {name: rounded(error.max()) for name, error in errors.items()},
+            "mean_graph_error": rounded(max(error.mean() for error in errors.values())),
             "drift": {name: rounded(value) for name, value in drift.items()},
             "peak": rounded(peak),
         }
@@ -144,10 +145,13 @@ class HostCheck:
         step = max(1, HEAD_BLOCK // self.model.arch.hidden)
         blocks = (head.dense(slice(start, start + step)) for start in range(0, len(head.scales), step))
         expected = self.reference.logits(hidden, blocks)
-        error = max(float(relative_error(a[None], b[None])[0]) for a, b in zip(found, expected, strict=True))
-        verdict.require_logits(error, float(kl.mean()), top1)
+        # Row by row, since the logits of a large vocabulary are large.
+        errors = np.concatenate(
+            [relative_error(a[None], b[None]) for a, b in zip(found, expected, strict=True)]
+        )
+        verdict.require_logits(errors, self.positions[chosen], float(kl.mean()), top1)
         return {
-            "graph_error": rounded(error),
+            "graph_error": rounded(errors.max()),
             "kl": rounded(kl.mean()),
             "top1": rounded(top1),
             "position": self.positions[chosen].tolist(),

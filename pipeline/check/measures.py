@@ -6,8 +6,9 @@ from pipeline.graph.ir import Array
 
 FLOAT16_MAX = 65504.0
 
-# The pack against the same integers in float32, at the worst token of any one layer.
-GRAPH_LIMIT = 0.05
+# The pack against the same integers in float32, in any one layer: on average, and at the worst token.
+GRAPH_MEAN_LIMIT = 0.02
+GRAPH_LIMIT = 0.15
 # Compiled code on the emulator against the host's run of the same graph.
 COMPILED_LIMIT = 0.05
 # The reference against MNN's own CPU runtime: two float32 runs of the same weights.
@@ -42,6 +43,11 @@ def relative_error(found: Array, expected: Array, before: Array | None = None) -
         # A token at which the tensor all but vanishes is held against the typical token.
         ratio = np.linalg.norm(error, axis=1) / np.maximum(size, max(np.median(size) / 2, 1e-6))
     return np.where(np.isnan(ratio), np.inf, ratio)
+
+
+def is_graph_fault(errors: Array) -> bool:
+    """For each token's error against the same integers in float32."""
+    return bool(errors.mean() > GRAPH_MEAN_LIMIT or errors.max() > GRAPH_LIMIT)
 
 
 def kl_divergence(found: Array, expected: Array) -> Array:

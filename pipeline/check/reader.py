@@ -1,6 +1,5 @@
 """Hold npupack's reader to MNN's own runtime. The pack and the reference would share its mistakes."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from pipeline.check import verdict
 from pipeline.check.measures import RUNTIME_LIMIT, relative_error, rounded
 from pipeline.check.reference import Reference
-from pipeline.check.runtime import why_not_runnable, window_input, window_logits
+from pipeline.check.runtime import run_window, why_not_runnable, window_input
 from pipeline.source.model import Model
 
 TOKENS = 16
@@ -18,43 +17,26 @@ WINDOW_WEIGHTS = 320_000_000
 
 
 def hold_to_mnn(model: Model, tokens: list[int], work: Path) -> dict[str, Any]:
-    """Every layer is covered: a small model runs whole, a large one in windows of layers."""
+    """A small model runs whole. A large one runs in windows of layers, the last of them with the head."""
     if reason := why_not_runnable(model):
         return {"ran": False, "reason": reason}
     arch, tokens, reference = model.arch, tokens[:TOKENS], Reference(model)
 
-    def errors(windows: list[range]) -> list[float]:
-        positions = np.arange(len(tokens))
-        hidden = [
-            reference.forward(window_input(model, tokens, layers), positions, layers)[-1]
-            for layers in windows
-        ]
-        expected = reference.logits(np.array(hidden))
-        found = (window_logits(model, tokens, layers, work) for layers in windows)
-        return [
-            float(relative_error(ours[None], theirs).max())
-            for ours, theirs in zip(expected, found, strict=True)
-        ]
+    def error_of(layers: range, *, head: bool = False) -> float:
+        hidden = reference.forward(window_input(model, tokens, layers), np.arange(len(tokens)), layers)[-1:]
+        ours = reference.logits(hidden) if head else reference.final_norm(hidden)
+        return float(relative_error(ours, run_window(model, tokens, layers, work, head=head))[0])
 
-    count = min(arch.layers, -(-arch.layers * arch.layer_weights // WINDOW_WEIGHTS))
-    windows = list(
-        itertools.starmap(range, itertools.pairwise(arch.layers * i // count for i in range(count + 1)))
-    )
-    measured = errors(windows)
-    for window, error in zip(windows, measured, strict=True):
-        if error > RUNTIME_LIMIT:
-            singles = [range(layer, layer + 1) for layer in window]
-            wrong = [
-                layers
-                for layers, alone in zip(singles, errors(singles), strict=True)
-                if alone > RUNTIME_LIMIT
-            ]
-            place = f"layer {wrong[0].start}" if wrong else f"layers {window[0]} to {window[-1]}"
+    count, errors = min(arch.layers, -(-arch.layers * arch.layer_weights // WINDOW_WEIGHTS)), []
+    for number in range(count):
+        window = range(arch.layers * number // count, arch.layers * (number + 1) // count)
+        errors.append(error_of(window, head=number == count - 1))
+        if errors[-1] > RUNTIME_LIMIT:
+            wrong = (f"layer {i}, tensor hidden" for i in window if error_of(range(i, i + 1)) > RUNTIME_LIMIT)
             raise verdict.failure(
-                f"{place}, tensor logits",
-                f"npupack's reading of the download is off by {error:.2%} against MNN's own CPU runtime",
-                "the reader: a weight or a norm taken for another, or arithmetic that the "
-                "download has and a pack lacks",
+                next(wrong, f"layers {window[0]} to {window[-1]} or lm_head, tensor logits"),
+                f"npupack's reading of the download is off by {errors[-1]:.2%} against MNN's own CPU runtime",
+                "the reader: a weight or a norm taken for another, or arithmetic that a pack lacks",
                 "No pack can be made of this download yet. Please report it.",
             )
-    return {"ran": True, "tokens": len(tokens), "windows": count, "error": rounded(max(measured))}
+    return {"ran": True, "tokens": len(tokens), "windows": count, "error": rounded(max(errors))}

@@ -70,11 +70,14 @@ class Reference:
         return {name: value.reshape(len(hidden), -1).numpy() for name, value in seen.items()}
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def logits(self, hidden: Array, head: Iterable[Array] | None = None) -> Array:
-        """The final norm and the head, whose float32 rows come in blocks. By default, the download's."""
+    def final_norm(self, hidden: Array) -> Array:
         norm = self.norm_class(self.model.arch.hidden, self.model.arch.eps)
         norm.weight = torch.nn.Parameter(torch.tensor(self.model.tensors.norms[names.FINAL_NORM]))
-        x = norm(torch.tensor(hidden))
+        return norm(torch.tensor(hidden)).numpy()
+
+    def logits(self, hidden: Array, head: Iterable[Array] | None = None) -> Array:
+        """The final norm and the head, whose float32 rows come in blocks. By default, the download's."""
+        x = torch.from_numpy(self.final_norm(hidden))
         blocks = head or (values for _, values in self.model.tensors.linears[names.HEAD].blocks(1 << 21))
         return np.hstack([project(x, torch.from_numpy(block)).numpy() for block in blocks])
 

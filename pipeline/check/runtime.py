@@ -74,12 +74,12 @@ def why_not_runnable(model: Model) -> str | None:
 
 
 def window_input(model: Model, tokens: Sequence[int], layers: range) -> Array:
-    """What `window_logits` feeds to the first of these layers."""
+    """What `run_window` feeds to the first of these layers."""
     return model.embed(tokens) * (2 if layers.start else 1)
 
 
-def window_logits(model: Model, tokens: Sequence[int], layers: range, work: Path) -> Array:
-    """MNN's logits for the last token, for the model cut down to some of its layers.
+def run_window(model: Model, tokens: Sequence[int], layers: range, work: Path, *, head: bool) -> Array:
+    """MNN's logits for the last token, or without `head` the final norm's output, from only these layers.
 
     MNN holds all weights in float32, too much for a large model. So a copy of the graph is rewired,
     and MNN drops the layers that the logits no longer depend on.
@@ -94,21 +94,30 @@ def window_logits(model: Model, tokens: Sequence[int], layers: range, work: Path
 
     sum_after(model.arch.layers - 1, names.DOWN).inputs[:] = sum_after(layers[-1], names.DOWN).inputs
     if layers.start:
+        # The sum that feeds the window becomes the embeddings plus themselves.
         first_output = linears[names.in_layer(0, names.O)][0]
         embeddings = next(t for t in sum_after(0, names.O).inputs if net.before(t) is not first_output)
         sum_after(layers.start - 1, names.DOWN).inputs[:] = embeddings
+    width = model.arch.vocabulary if head else model.arch.hidden
+    if not head:
+        lm_head = linears[names.HEAD][0]
+        (op,) = net.consumers[int(lm_head.outputs[0])]
+        op.inputs[0] = lm_head.inputs[0]
+        while op.kind != OpType.RESHAPE:
+            (op,) = net.consumers[int(op.outputs[0])]
+        op.params.array(0)[-1] = width
     with scratch(work) as folder:
-        return Workers("fork").run("MNN's CPU runtime", _last_logits, model, graph, tokens, folder)
+        return Workers("fork").run("MNN's CPU runtime", _forward, model, graph, tokens, folder)[None, -width:]
 
 
-def _last_logits(model: Model, graph: bytearray, tokens: Sequence[int], folder: Path) -> Array:
+def _forward(model: Model, graph: bytearray, tokens: Sequence[int], folder: Path) -> Array:
     llm = _open(model, graph, folder)
     if llm.context.status.name != "RUNNING":
         raise CouldNotFinish(
             f"MNN's own runtime cannot load {model.configs.path('llm_model')}. Download it again."
         )
     logits = llm.forward(list(tokens))
-    result = np.array(logits.read(), np.float32).reshape(-1, model.arch.vocabulary)[-1:]
+    result = np.array(logits.read(), np.float32).ravel()
     # MNN crashes if the model is freed before its logits.
     del logits
     return result

@@ -6,9 +6,11 @@ from pipeline.check.measures import (
     DRIFT_LIMIT,
     FLOAT16_MAX,
     GRAPH_LIMIT,
+    GRAPH_MEAN_LIMIT,
     HEADROOM_LIMIT,
     KL_LIMIT,
     TOP1_LIMIT,
+    is_graph_fault,
     relative_error,
 )
 from pipeline.errors import CheckFailed
@@ -70,12 +72,11 @@ def require_little_drift(place: str, drift: dict[str, float]) -> None:
             raise failure(f"{place}, tensor {name}", finding, *LOSSY)
 
 
-def require_logits(error: float, kl: float, top1: float) -> None:
-    """`error` is against the same integers; the other two are against the download."""
+def require_logits(errors: Array, positions: Array, kl: float, top1: float) -> None:
+    """`errors` are against the same integers; the last two are against the download."""
     place = "lm_head, tensor logits"
-    if error > GRAPH_LIMIT:
-        finding = f"the pack is off by {error:.1%} against the same integers in float32"
-        raise failure(place, finding, "the final norm or the head's weights")
+    if is_graph_fault(errors):
+        raise failure(place, _off_by(errors, positions), "the final norm or the head's weights")
     if kl > KL_LIMIT or top1 < TOP1_LIMIT:
         finding = (
             f"against the download, the KL divergence is {kl:.2g} (at most {KL_LIMIT}) "
@@ -93,12 +94,12 @@ def graph_fault(
     head_dim: int,
 ) -> CheckFailed:
     """For a layer in which at least one tensor is over the limit."""
-    wrong = [name for name, error in errors.items() if error.max() > GRAPH_LIMIT]
+    wrong = [name for name, error in errors.items() if is_graph_fault(error)]
     name = wrong[0]
     if {"Q", "K", "V"} <= set(wrong):
         cause = "the layer's input norm"
     elif name in ("Q", "K") and _only_turned(found[name], expected[name], head_dim):
-        early = errors[name][positions < 32].max() <= GRAPH_LIMIT / 5
+        early = errors[name][positions < 32].max() <= GRAPH_MEAN_LIMIT / 2
         cause = "the rotary tables, which turn by the wrong angles: " + (
             "short positions are right, as when the angles are computed in float16"
             if early
@@ -110,12 +111,15 @@ def graph_fault(
         cause = "o_proj, the second norm or the feed-forward weights, such as two tensors swapped"
     else:
         cause = f"the weights or the norm of {name.lower()}_proj, such as two tensors swapped"
-    worst = int(errors[name].argmax())
-    finding = (
-        f"the pack is off by {errors[name][worst]:.1%} at position {positions[worst]} against the same "
-        f"integers in float32 (the limit is {GRAPH_LIMIT:.0%})"
+    return failure(f"{place}, tensor {name}", _off_by(errors[name], positions), cause)
+
+
+def _off_by(errors: Array, positions: Array) -> str:
+    return (
+        f"against the same integers in float32, the pack is off by {errors.mean():.1%} on average (at most "
+        f"{GRAPH_MEAN_LIMIT:.0%}) and by {errors.max():.1%} at position {positions[errors.argmax()]} "
+        f"(at most {GRAPH_LIMIT:.0%})"
     )
-    return failure(f"{place}, tensor {name}", finding, cause)
 
 
 def _only_turned(found: Array, expected: Array, head_dim: int) -> bool:
@@ -124,4 +128,4 @@ def _only_turned(found: Array, expected: Array, head_dim: int) -> bool:
         np.linalg.norm(x.reshape(len(x), -1, 2, head_dim // 2), axis=2).reshape(len(x), -1)
         for x in (found, expected)
     )
-    return bool(relative_error(*lengths).max() <= GRAPH_LIMIT)
+    return not is_graph_fault(relative_error(*lengths))

@@ -17,7 +17,6 @@ MODULES = {
         "transformers",
         "llmexport",
         "MNN",
-        "onnxruntime_qnn",
     ),
     "cluster": ("distributed",),
 }

@@ -69,7 +69,7 @@ def check_pack(pack: Path, source: str | None, scope: Scope, compiler: Compiler,
                 "--chip, --parts and --tokens limit it."
             )
             for each in drives:
-                checking = Checking(model, files, each.built.settings, [], compiler, runner)
+                checking = Checking(model, files, each.built.settings, [], compiler, runner, runner)
                 jobs = checking.jobs()
                 run_jobs(jobs, default_jobs([job.memory for job in jobs]), 0, runner.workers.stop)
                 entry = {"host": checking.host_summary(), "host_detail": checking.entries["host"].result}

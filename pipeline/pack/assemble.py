@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pipeline.atomic import locked, scratch, swap_in
@@ -39,12 +40,8 @@ def add_chips(
     with scratch(pack.parent) as work:
         draft = work / "pack"
         draft.mkdir()
-        for name, content in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, bytes):
-                (draft / name).write_bytes(content)
-            else:
-                shutil.copyfile(content, draft / name)
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(_write, (draft / name for name in files), files.values()))
         with locked(pack.parent):
             old = existing_manifest(pack, replace_foreign=replace_foreign)
             manifest = merge(old, new) if old else new
@@ -58,6 +55,14 @@ def add_chips(
             swap_in(draft, pack)
             write_notices(pack.parent)
     return manifest
+
+
+def _write(path: Path, content: Path | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        shutil.copyfile(content, path)
 
 
 def _link_or_copy(source: str, target: str) -> None:

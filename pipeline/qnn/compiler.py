@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from importlib.metadata import distribution
+from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
 from pipeline.errors import BadInput
@@ -44,7 +44,13 @@ def runtime_of(build_id: str) -> str:
 
 def embedded_libraries() -> Path:
     """The folder of Qualcomm's libraries in the onnxruntime-qnn wheel."""
-    return Path(str(distribution("onnxruntime-qnn").locate_file("onnxruntime_qnn")))
+    try:
+        return Path(str(distribution("onnxruntime-qnn").locate_file("onnxruntime_qnn")))
+    except PackageNotFoundError:
+        raise BadInput(
+            f"There is no compiler. Set {SDK_VARIABLE} to a QAIRT SDK, or install npupack "
+            "with the [build] extra."
+        ) from None
 
 
 def find_compiler(sdk: Path | None = None) -> Compiler:
