@@ -19,7 +19,7 @@ from pipeline.source.model import Model
 TOKENS = 64
 # Half of the tokens stand this far out, where a wrong rotary frequency shows.
 FAR_POSITION = 2016
-# The same weights on both sides: all that is left is the six decimals of the stored frequencies.
+# With the same weights on both sides, only float32's rounding is left.
 ARITHMETIC_LIMIT = 0.005
 KL_LIMITS = {8: 0.15, 4: 1.5}
 
@@ -46,7 +46,12 @@ class Original:
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def logits(self, tokens: list[int], positions: Array, converted: Model | None = None) -> Array:
-        """With `converted`, that model's dequantized weights stand in for the linears and embeddings."""
+        """With `converted`, that model's dequantized weights stand in for the linears and embeddings.
+
+        The rotary frequencies stay the checkpoint's own, cut to the six decimals that an MNN file holds.
+        """
+        stored = self.frequencies.double().round(decimals=6).float()
+        self.model.model.rotary_emb.inv_freq = self.frequencies if converted is None else stored
 
         def forward(name: str, linear: Any) -> Any:
             def run(x: Any) -> Any:
