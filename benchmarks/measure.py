@@ -14,7 +14,8 @@ import psutil
 from pipeline.workers import ONE_THREAD
 
 PR_SET_CHILD_SUBREAPER = 36
-SAMPLE_SECONDS = 0.25
+# Reading the memory maps costs CPU time, which a build on every core would feel.
+SAMPLE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)

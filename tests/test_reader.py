@@ -1,6 +1,7 @@
 """Reading MNN downloads of every exporter era, and refusing what a pack would not compute."""
 
 import json
+import os
 import random
 import struct
 
@@ -171,3 +172,12 @@ def test_any_rows_of_any_bit_width_decode_to_what_was_packed(tmp_path):
         start = int(rng.integers(rows))
         np.testing.assert_allclose(matrix.decode(start), expected[start:], atol=1e-4)
         np.testing.assert_array_equal(matrix.loaded().dense(), matrix.dense())
+
+
+def test_a_file_that_changes_during_a_build_is_noticed(tmp_path):
+    folder = copy_of(QWEN3, tmp_path)
+    os.utime(folder / "llm.mnn.weight", (1, 1))
+    head = read_model(folder).tensors.linears["lm_head"]
+    (folder / "llm.mnn.weight").write_bytes((QWEN3 / "llm.mnn.weight").read_bytes()[::-1])
+    with pytest.raises(BadInput, match="changed while it was being read"):
+        head.dense()

@@ -47,15 +47,17 @@ def build(
             from pipeline.build.cluster import Cluster
 
             farm = stack.enter_context(Cluster(cluster, request.compiler, runner.cache))
+        if not all((request.out / recipe.pack).exists() for recipe in recipes):
+            # There will be work, so the workers' imports can overlap the hashing of the sources.
+            runner.start()
         orders = []
         for recipe in recipes:
             source = locate(recipe.origin, say, copy)
-            orders.append(Order(with_card(recipe, source), source, request, runner, say))
-        if any(order.chips for order in orders):
-            # The workers' imports overlap the hashing below.
-            workers = runner.workers
-            todo = [job for order in orders for job in order.jobs(farm or runner)]
-            to_cache, to_packs = map(sum, zip(*(order.disk() for order in orders), strict=True))
+            orders.append(Order(with_card(recipe, source), source, request, runner, farm or runner, say))
+        if unfinished := [order for order in orders if order.chips]:
+            workers = runner.start()
+            todo = [job for order in unfinished for job in order.jobs()]
+            to_cache, to_packs = map(sum, zip(*(order.disk() for order in unfinished), strict=True))
             require_disk({runner.cache.root: to_cache, request.out: to_packs})
             slots = jobs or default_jobs([job.memory for job in todo if not job.remote])
 

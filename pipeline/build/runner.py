@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +23,12 @@ class Runner:
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
+        self._workers: Workers | None = None
 
-    @cached_property
-    def workers(self) -> Workers:
-        return Workers("forkserver", PRELOAD)
+    def start(self) -> Workers:
+        """Call before running tasks from several threads."""
+        self._workers = self._workers or Workers("forkserver", PRELOAD)
+        return self._workers
 
     @contextmanager
     def run(self, what: str, task: Callable[..., Any], *args: Any) -> Iterator[tuple[Any, Path]]:
@@ -36,7 +37,7 @@ class Runner:
             out, work = folder / "out", folder / "work"
             out.mkdir()
             work.mkdir()
-            yield self.workers.run(what[0].upper() + what[1:], task, *args, out, work), out
+            yield self.start().run(what[0].upper() + what[1:], task, *args, out, work), out
 
     def run_and_keep(self, key: str, what: str, task: Callable[..., Any], *args: Any) -> Entry:
         with self.run(what, task, *args) as (result, out):

@@ -71,7 +71,7 @@ def check_pack(pack: Path, source: str | None, scope: Scope, compiler: Compiler,
             for each in drives:
                 checking = Checking(model, files, each.built.settings, [], compiler, runner, runner)
                 jobs = checking.jobs()
-                run_jobs(jobs, default_jobs([job.memory for job in jobs]), 0, runner.workers.stop)
+                run_jobs(jobs, default_jobs([job.memory for job in jobs]), 0, runner.start().stop)
                 entry = {"host": checking.host_summary(), "host_detail": checking.entries["host"].result}
                 report["chips"][each.built.chip.name] = entry
                 entry["driven"] = each.run()

@@ -1,6 +1,7 @@
 """A weight matrix as it lies in a download, decoded a few rows at a time."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +23,11 @@ class Span:
     offset: int
     size: int
     content: bytes | None = field(default=None, repr=False)
+    modified: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.modified:
+            object.__setattr__(self, "modified", self.path.stat().st_mtime_ns)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         stop = self.size if stop is None else min(stop, self.size)
@@ -30,9 +36,9 @@ class Span:
         with self.path.open("rb") as file:
             file.seek(self.offset + start)
             data = file.read(stop - start)
-        if len(data) < stop - start:
-            needed = self.offset + self.size
-            raise BadInput(f"{self.path} is truncated: it needs {needed} bytes or more. Download it again.")
+            # Its hashes were taken earlier, and would no longer be those of what is compiled.
+            if os.fstat(file.fileno()).st_mtime_ns != self.modified or len(data) < stop - start:
+                raise BadInput(f"{self.path} changed while it was being read. Run again when it is complete.")
         return data
 
     def loaded(self) -> "Span":
