@@ -36,7 +36,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.audit
@@ -50,4 +50,4 @@ $(VENV)/.base $(VENV)/.build $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/p
 	@echo 'Installing npupack into $(VENV), once. This can take a few minutes.' >&2
 	@$(BIN)/pip install --editable '.$(if $(filter base,$*),,[$*])' > $(VENV)/install.log 2>&1 \
 		|| { tail -n 20 $(VENV)/install.log; echo 'The whole log is in $(VENV)/install.log'; exit 1; } >&2
-	@touch $@
+	@touch $@ $(VENV)/.base $(if $(filter dev,$*),$(VENV)/.build)
