@@ -11,9 +11,9 @@ from pipeline.cache import Entry
 from pipeline.chips import Chip
 from pipeline.graph.parts import cut
 from pipeline.pack.assemble import describe_bytes
-from pipeline.pack.driver import DRIVER, write_driver
+from pipeline.pack.driver import write_driver
 from pipeline.pack.manifest import ChipEntry
-from pipeline.pack.runtime_config import minimum_mnn, runtime_configs
+from pipeline.pack.runtime_config import DRIVER, minimum_mnn, runtime_configs
 from pipeline.qnn.compiler import Compiler, runtime_of
 from pipeline.qnn.target import HVX_THREADS, OPTIMIZATION
 from pipeline.settings import Settings
@@ -31,7 +31,7 @@ def chip_folder(
     """`binaries` has one cache entry for each part. The files are by their paths in the pack."""
     parts, configs = cut(model.arch), model.configs
     orders = [[graph["name"] for graph in binary.result["graphs"]] for binary in binaries]
-    small = runtime_configs(configs.config, configs.llm_config, settings, DRIVER)
+    small = runtime_configs(configs.config, configs.llm_config, settings)
     small[DRIVER] = write_driver(model.arch, model.frequencies, settings, orders)
     files: dict[str, Path | bytes] = {f"{chip.name}/{name}": content for name, content in small.items()}
     listed = [describe_bytes(f"{chip.name}/{name}", content) for name, content in small.items()]

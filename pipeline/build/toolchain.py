@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import version
 
 from pipeline import __version__
-from pipeline.resources import PACKAGE
+from pipeline.resources import PACKAGE, PASSAGE
 
 TOOLS = ("llmexport", "mnn", "torch", "transformers", "tokenizers", "numpy", "onnx", "gguf", "flatbuffers")
 # These have no say in what a job produces.
@@ -22,7 +22,7 @@ def tool_versions() -> dict[str, str]:
 def fingerprint() -> str:
     """The tools' versions and npupack's own code, so that an edit never meets a stale cache entry."""
     digest = hashlib.sha256(repr(tool_versions()).encode())
-    for path in sorted([*PACKAGE.rglob("*.py"), PACKAGE / "passage.txt"]):
+    for path in sorted([*PACKAGE.rglob("*.py"), PASSAGE]):
         if path.relative_to(PACKAGE).parts[0] not in BYSTANDERS:
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -17,7 +17,7 @@ from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.graph.ir import Array
 from pipeline.mnn.net import Net, Op
 from pipeline.mnn.schema import OpType
-from pipeline.resources import PACKAGE
+from pipeline.resources import PASSAGE
 from pipeline.source.configs import DEFAULT_NAMES
 from pipeline.source.layout import linear_ops
 from pipeline.source.model import Model
@@ -48,9 +48,7 @@ def _open(model: Model, graph: bytes | bytearray, folder: Path) -> Any:
 
 def _tokenize(model: Model, folder: Path) -> list[int]:
     # MNN loads the tokenizer before it looks at the graph, so an empty graph will do.
-    return _open(model, bytes(64), folder).tokenizer_encode(
-        (PACKAGE / "passage.txt").read_text(encoding="utf-8")
-    )
+    return _open(model, bytes(64), folder).tokenizer_encode(PASSAGE.read_text(encoding="utf-8"))
 
 
 def tokenize_passage(model: Model, work: Path) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.device.sync import Upload
 from pipeline.documents import read_json
 from pipeline.errors import BadInput
-from pipeline.pack.discover import CHIP_CONFIG
+from pipeline.pack.runtime_config import CONFIG_QNN
 
 CPU_CONFIG = "npupack-cpu.json"
 NPU_CONFIG = "npupack-npu.json"
@@ -31,7 +31,7 @@ def trial_configs(model: Mapping[str, Upload]) -> dict[str, dict[str, Any]]:
         return read_json(model[file].local)
 
     configs = {}
-    for name, original in ((CPU_CONFIG, "config.json"), (NPU_CONFIG, CHIP_CONFIG)):
+    for name, original in ((CPU_CONFIG, "config.json"), (NPU_CONFIG, CONFIG_QNN)):
         config = read(original)
         # MNN merges the llm_config file over the config. It is merged here, and the result names itself.
         config |= read(config.get("llm_config", "llm_config.json"))
@@ -39,7 +39,7 @@ def trial_configs(model: Mapping[str, Upload]) -> dict[str, dict[str, Any]]:
     cpu_graph, npu_graph = (config.get("llm_model", "llm.mnn") for config in configs.values())
     if cpu_graph == npu_graph:
         raise BadInput(
-            f"{model[CHIP_CONFIG].local} leads to the CPU's own {cpu_graph}, so the NPU would not run. "
+            f"{model[CONFIG_QNN].local} leads to the CPU's own {cpu_graph}, so the NPU would not run. "
             "Set llm_model to qnn/llm.mnn, in its llm_config file too if that has the key."
         )
     return configs

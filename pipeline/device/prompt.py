@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pipeline.errors import BadInput
-from pipeline.resources import PACKAGE
+from pipeline.resources import PASSAGE
 
 CUE_WORDS = 8
 SHORTEST = 4 * CUE_WORDS
@@ -11,7 +11,7 @@ SHORTEST = 4 * CUE_WORDS
 
 def passage_words() -> list[str]:
     """The words of the passage that ships with npupack."""
-    return (PACKAGE / "passage.txt").read_text(encoding="utf-8").split()
+    return PASSAGE.read_text(encoding="utf-8").split()
 
 
 def recall_prompt(words: list[str]) -> str:

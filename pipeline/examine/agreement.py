@@ -11,9 +11,8 @@ from pipeline.errors import BadInput
 from pipeline.examine.contents import Contents
 from pipeline.graph import interface
 from pipeline.pack.discover import CHIP_NAME
-from pipeline.pack.driver import DRIVER
 from pipeline.pack.manifest import ChipEntry, version_key
-from pipeline.pack.runtime_config import CONFIG_QNN
+from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER
 from pipeline.pack.tree import LocalTree
 from pipeline.qnn.compiler import runtime_of
 from pipeline.qnn.readback import BinaryInfo

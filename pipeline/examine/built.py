@@ -17,9 +17,8 @@ from pipeline.hashing import FileEntry
 from pipeline.mnn.flat import DAMAGE
 from pipeline.mnn.net import Net, read_blob
 from pipeline.mnn.schema import OpType
-from pipeline.pack.driver import DRIVER
 from pipeline.pack.manifest import CPU, Manifest, differing_files
-from pipeline.pack.runtime_config import CONFIG_QNN, LLM_CONFIG, runtime_configs
+from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER, LLM_CONFIG, runtime_configs
 from pipeline.qnn.compiler import Compiler
 from pipeline.qnn.survey import read_binaries
 from pipeline.recipe import Origin, parse_origin
@@ -107,7 +106,7 @@ def open_chip(pack: Path, chip: Chip, model: Model, compiler: Compiler) -> Built
             raise verdict.failure(
                 str(folder / DRIVER), finding, "a wrong rope theta, or angles in float16", again
             )
-    written = runtime_configs(model.configs.config, model.configs.llm_config, settings, DRIVER)
+    written = runtime_configs(model.configs.config, model.configs.llm_config, settings)
     wanted_keys = parse_json(written[CONFIG_QNN], CONFIG_QNN) | parse_json(written[LLM_CONFIG], LLM_CONFIG)
     found_keys = read_json(folder / CONFIG_QNN) | read_json(folder / LLM_CONFIG)
     for key in DECISIVE_KEYS:

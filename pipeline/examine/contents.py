@@ -9,8 +9,8 @@ from pipeline.check.plugin import Plugin
 from pipeline.mnn.flat import DAMAGE
 from pipeline.mnn.net import Net
 from pipeline.mnn.schema import OpType
-from pipeline.pack.driver import DRIVER
 from pipeline.pack.manifest import version_key
+from pipeline.pack.runtime_config import DRIVER
 from pipeline.qnn.compiler import runtime_of
 from pipeline.qnn.readback import BinaryInfo
 from pipeline.qnn.survey import read_binaries

@@ -5,15 +5,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pipeline.errors import BadInput
-from pipeline.pack.discover import CHIP_CONFIG, Pack, chip_folders, find_packs
+from pipeline.pack.discover import Pack, chip_folders, find_packs
 from pipeline.pack.expect import compare_expected
 from pipeline.pack.findings import Finding, PackSummary, Report
 from pipeline.pack.manifest import MANIFEST
 from pipeline.pack.notices import NOTICES
 from pipeline.pack.pairing import Download
+from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER, LLM_CONFIG
 from pipeline.pack.tree import POINTER_FOUND, LocalTree, Tree, Unknown, compare
 
-CHIP_FILES = (CHIP_CONFIG, "qnn/llm.mnn", "qnn/llm_config.json", "qnn/graph0.bin")
+CHIP_FILES = (CONFIG_QNN, DRIVER, LLM_CONFIG, "qnn/graph0.bin")
 GRAPH_PATH = re.compile(r"\bv[0-9]{2,3}/qnn/graph[0-9]{1,3}\.bin\b")
 
 

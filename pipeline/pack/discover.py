@@ -9,10 +9,10 @@ from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.hashing import LFS_POINTER, FileEntry
 from pipeline.pack.findings import Finding
 from pipeline.pack.manifest import MANIFEST, Manifest, folders, is_foreign, validate
+from pipeline.pack.runtime_config import CONFIG_QNN
 from pipeline.pack.tree import POINTER_FOUND, Tree
 
 CHIP_NAME = re.compile(r"v[0-9]{2,3}")
-CHIP_CONFIG = "config_qnn.json"
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def find_packs(tree: Tree) -> list[Pack]:
 
 def _is_pack(tree: Tree, folder: str) -> bool:
     contents = {name for chip in chip_folders(tree, folder) for name in tree.names(f"{folder}{chip}/")}
-    return MANIFEST in tree.names(folder) or bool(contents & {"qnn", CHIP_CONFIG})
+    return MANIFEST in tree.names(folder) or bool(contents & {"qnn", CONFIG_QNN})
 
 
 def read_pack(tree: Tree, folder: str) -> Pack:

@@ -16,7 +16,6 @@ from pipeline.mnn.flat import serialize
 from pipeline.mnn.schema import BLOB_TYPES, PARAMETER_TAGS, OpType
 from pipeline.settings import Settings
 
-DRIVER = "qnn/llm.mnn"
 NCHW, FROM_ONNX = np.uint8(0), np.uint8(3)
 FLOAT, INT = BLOB_TYPES["float32"][0], BLOB_TYPES["int32"][0]
 

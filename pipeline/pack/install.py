@@ -7,7 +7,7 @@ from pathlib import Path
 from pipeline import atomic
 from pipeline.documents import dump_json, read_json
 from pipeline.errors import BadInput
-from pipeline.pack.discover import CHIP_CONFIG
+from pipeline.pack.runtime_config import CONFIG_QNN
 from pipeline.pack.tree import LocalTree
 
 RECEIPT = ".npupack-pulled.json"
@@ -72,12 +72,12 @@ def _install(
             staged[path].parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / path, staged[path])
         # The runtime starts from the config. While two things change it is absent, so no mixture can load.
-        if len(changed) > 1 and CHIP_CONFIG in present:
-            (folder / CHIP_CONFIG).rename(work / CHIP_CONFIG)
-            if CHIP_CONFIG in wanted and CHIP_CONFIG not in changed:
-                (work / CHIP_CONFIG).rename(draft / CHIP_CONFIG)
-                changed.add(CHIP_CONFIG)
-        for top in sorted(changed, key=lambda top: (top == CHIP_CONFIG, top)):
+        if len(changed) > 1 and CONFIG_QNN in present:
+            (folder / CONFIG_QNN).rename(work / CONFIG_QNN)
+            if CONFIG_QNN in wanted and CONFIG_QNN not in changed:
+                (work / CONFIG_QNN).rename(draft / CONFIG_QNN)
+                changed.add(CONFIG_QNN)
+        for top in sorted(changed, key=lambda top: (top == CONFIG_QNN, top)):
             if (draft / top).exists():
                 atomic.swap_in(draft / top, folder / top)
             elif (folder / top).exists():

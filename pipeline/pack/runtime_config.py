@@ -5,17 +5,17 @@ from typing import Any
 from pipeline.documents import dump_json
 from pipeline.settings import Settings
 
-CONFIG_QNN, LLM_CONFIG = "config_qnn.json", "qnn/llm_config.json"
+CONFIG_QNN, LLM_CONFIG, DRIVER = "config_qnn.json", "qnn/llm_config.json", "qnn/llm.mnn"
 # These would send the runtime to other folders than the pack's.
 DROPPED = ("base_dir", "npu_model_dir")
 
 
 def runtime_configs(
-    config: dict[str, Any], llm_config: dict[str, Any], settings: Settings, driver: str
+    config: dict[str, Any], llm_config: dict[str, Any], settings: Settings
 ) -> dict[str, bytes]:
     """MNN opens neither of the download's files for a pack, so all their keys carry over."""
     own = {
-        "llm_model": driver,
+        "llm_model": DRIVER,
         "llm_config": LLM_CONFIG,
         "backend_type": "cpu",
         "chunk_limits": settings.chunks,
