@@ -4,6 +4,7 @@ The native libraries that npupack drives print to the terminal, keep state, and 
 A process for each call contains all of that, and gives the call's memory back when it ends.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -27,9 +28,10 @@ TIME_LIMIT_VARIABLE = "NPUPACK_TIME_LIMIT"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 # Huge pages and a heap that keeps what it frees: otherwise page faults take a quarter of a compile.
 ALLOCATOR = (
-    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:"
+    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=134217728:"
     "glibc.malloc.trim_threshold=268435456:glibc.malloc.top_pad=16777216"
 )
+COLLECT_EVERY = 100_000
 
 
 class Crashed(CouldNotFinish):
@@ -151,6 +153,9 @@ def _serve(parent: Connection, environment: dict[str, str], folder: Path, log: P
     # A group of its own, so that one signal also ends the programs that it starts.
     os.setsid()
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    # The modules that it inherits or imports live as long as it does, so collecting rarely loses nothing.
+    gc.freeze()
+    gc.set_threshold(COLLECT_EVERY)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)

@@ -7,7 +7,6 @@ import numpy as np
 from pipeline.check import measures, verdict
 from pipeline.check.engine import Answer
 from pipeline.check.reference import Reference
-from pipeline.graph.ir import Array
 from pipeline.source.model import Model
 
 CAUSE = "llm.mnn, or a binary that is not this download's"
@@ -18,12 +17,8 @@ def hold_answers(model: Model, tokens: list[int], answers: list[Answer]) -> dict
     """Every layer's K and V as the CPU would receive them, and all logits that came back."""
     reference, hidden, positions = Reference(model), model.embed(tokens), np.arange(len(tokens))
     kv, drift = np.concatenate([answer.kv for answer in answers], 2), 0.0
-
-    def weight(name: str) -> Array:
-        return model.tensors.linears[name].dense()
-
     for layer in range(model.arch.layers):
-        expected = reference.layer(layer, hidden, positions, weight)
+        expected = reference.layer(layer, hidden, positions)
         hidden = expected["hidden"]
         for index, name in enumerate("KV", 2 * layer):
             error = float(

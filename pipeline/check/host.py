@@ -5,19 +5,17 @@ quantization. The pack's integers run in float32 on the pack's own input to each
 tightly, and finds the first layer that is wrong.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from pipeline import architecture as names
 from pipeline.check import measures, verdict
 from pipeline.check.compiled import Sample
 from pipeline.check.history import History, causal_mask
 from pipeline.check.interpreter import Run, interpret
 from pipeline.check.measures import by_token, relative_error, rounded
 from pipeline.check.passage import plan_steps, positions_of
-from pipeline.check.reference import Reference, Trace
+from pipeline.check.reference import Reference, Trace, WeightRows
 from pipeline.export.quantize import quantize
 from pipeline.graph import decoder, interface, rotary
 from pipeline.graph.decoder import Weights
@@ -27,7 +25,6 @@ from pipeline.settings import Settings
 from pipeline.source.model import Model
 
 LOGIT_ROWS = 128
-HEAD_BLOCK = 1 << 21
 
 
 class HostCheck:
@@ -64,6 +61,16 @@ class HostCheck:
         graphs = decoder.part_graphs(self.model.arch, part, weights, self.settings)
         return weights, dict(zip(self.settings.chunks, graphs, strict=True))
 
+    def _sides(self, weights: Weights) -> tuple[WeightRows, WeightRows]:
+        """The download's weights, to which the pack's integers are held as they pass, and the pack's."""
+
+        def download_rows(name: str, rows: slice) -> Array:
+            values = self.reference.download_rows(name, rows)
+            verdict.require_nearest(name, values, weights.linears[name], rows)
+            return values
+
+        return download_rows, lambda name, rows: weights.linears[name].dense(rows)
+
     def _run_pack(self, graphs: dict[int, Graph]) -> tuple[list[Run], Sample]:
         """The sample has the last step of each size, which has the longest history."""
         history = History([interface.state_shape(self.model.arch, self.settings.history)] * 2)
@@ -83,19 +90,12 @@ class HostCheck:
 
     def _check_layer(self, part: Part) -> dict[str, Any]:
         weights, graphs = self._graphs(part)
-
-        def download_weight(name: str) -> Array:
-            dense = self.model.tensors.linears[name].dense()
-            verdict.require_nearest(name, dense, weights.linears[name], slice(None))
-            return dense
-
-        download = self.reference.layer(part.index, self.download_hidden, self.positions, download_weight)
+        download_rows, pack_rows = self._sides(weights)
+        download = self.reference.layer(part.index, self.download_hidden, self.positions, download_rows)
         runs, sample = self._run_pack(graphs)
         peak = verdict.require_headroom(part.label, [run.peaks for run in runs])
         found, before = _trace(part, runs), self.pack_hidden
-        expected = self.reference.layer(
-            part.index, before, self.positions, lambda name: weights.linears[name].dense()
-        )
+        expected = self.reference.layer(part.index, before, self.positions, pack_rows)
 
         errors = {
             name: relative_error(found[name], expected[name], before if name == "hidden" else None)
@@ -124,7 +124,8 @@ class HostCheck:
 
     def _check_head(self, part: Part) -> dict[str, Any]:
         weights, graphs = self._graphs(part)
-        head, count = weights.linears[names.HEAD], len(self.positions)
+        download_rows, pack_rows = self._sides(weights)
+        count = len(self.positions)
         largest, *others = self.settings.chunks
         sizes = [largest] * max(1, min(LOGIT_ROWS, count) // largest) + others
         chosen = np.linspace(0, count - 1, sum(sizes)).round().astype(int)
@@ -133,18 +134,11 @@ class HostCheck:
         runs = [interpret(graphs[len(piece)], {interface.HIDDEN_IN: piece}) for piece in pieces]
         found = np.vstack([run.outputs.pop(interface.LOGITS)[0] for run in runs])
 
-        def download_blocks() -> Iterator[Array]:
-            for rows, values in self.model.tensors.linears[names.HEAD].blocks(HEAD_BLOCK):
-                verdict.require_nearest(names.HEAD, values, head, rows)
-                yield values
-
-        download = self.reference.logits(self.download_hidden[chosen], download_blocks())
+        download = self.reference.logits(self.download_hidden[chosen], download_rows)
         verdict.require_headroom(part.label, [run.peaks for run in runs])
         kl, top1 = measures.kl_divergence(found, download), measures.top1_agreement(found, download)
         del download
-        step = max(1, HEAD_BLOCK // self.model.arch.hidden)
-        blocks = (head.dense(slice(start, start + step)) for start in range(0, len(head.scales), step))
-        expected = self.reference.logits(hidden, blocks)
+        expected = self.reference.logits(hidden, pack_rows)
         # Row by row, since the logits of a large vocabulary are large.
         errors = np.concatenate(
             [relative_error(a[None], b[None]) for a, b in zip(found, expected, strict=True)]

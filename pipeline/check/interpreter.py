@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from pipeline.check.algebra import project
+from pipeline.check.algebra import matmul, project
 from pipeline.check.measures import by_token
 from pipeline.graph.ir import Array, Graph, Op, Tensor
 
 
-def _fully_connected(op: Op, x: Any, integers: Any, bias: Any = 0) -> Any:
-    return project(x, integers.float()) * torch.from_numpy(op.inputs[1].scales) + bias
+def _fully_connected(op: Op, x: Any, integers: Any, bias: Any = None) -> Any:
+    result = project(x, integers.float()).mul_(torch.from_numpy(op.inputs[1].scales))
+    return result if bias is None else result.add_(bias)
 
 
 def _rms_norm(op: Op, x: Any, gamma: Any, beta: Any) -> Any:
@@ -23,7 +24,7 @@ def _rms_norm(op: Op, x: Any, gamma: Any, beta: Any) -> Any:
 
 
 def _matmul(op: Op, a: Any, b: Any) -> Any:
-    return a @ (b.mT if op.params["transpose_in1"] else b)
+    return matmul(a, b.mT if op.params["transpose_in1"] else b)
 
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {

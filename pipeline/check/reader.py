@@ -1,10 +1,12 @@
 """Hold npupack's reader to MNN's own runtime. The pack and the reference would share its mistakes."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pipeline.architecture import Architecture
 from pipeline.check import verdict
 from pipeline.check.measures import RUNTIME_LIMIT, relative_error, rounded
 from pipeline.check.reference import Reference
@@ -16,8 +18,16 @@ TOKENS = 16
 WINDOW_WEIGHTS = 320_000_000
 
 
+def plan_windows(arch: Architecture) -> list[range]:
+    """A small model runs whole. In a large one the head, which MNN loads twice over, gets only one layer."""
+    size, last = max(1, WINDOW_WEIGHTS // arch.layer_weights), arch.layers - 1
+    if size >= arch.layers:
+        return [range(arch.layers)]
+    return [range(*ends) for ends in pairwise([*range(0, last, size), last, arch.layers])]
+
+
 def hold_to_mnn(model: Model, tokens: list[int], work: Path) -> dict[str, Any]:
-    """A small model runs whole. A large one runs in windows of layers, the last of them with the head."""
+    """The logits, and for a large model the hidden state after each window of layers."""
     if reason := why_not_runnable(model):
         return {"ran": False, "reason": reason}
     arch, tokens, reference = model.arch, tokens[:TOKENS], Reference(model)
@@ -27,10 +37,9 @@ def hold_to_mnn(model: Model, tokens: list[int], work: Path) -> dict[str, Any]:
         ours = reference.logits(hidden) if head else reference.final_norm(hidden)
         return float(relative_error(ours, run_window(model, tokens, layers, work, head=head))[0])
 
-    count, errors = min(arch.layers, -(-arch.layers * arch.layer_weights // WINDOW_WEIGHTS)), []
-    for number in range(count):
-        window = range(arch.layers * number // count, arch.layers * (number + 1) // count)
-        errors.append(error_of(window, head=number == count - 1))
+    errors = []
+    for window in plan_windows(arch):
+        errors.append(error_of(window, head=window.stop == arch.layers))
         if errors[-1] > RUNTIME_LIMIT:
             wrong = (f"layer {i}, tensor hidden" for i in window if error_of(range(i, i + 1)) > RUNTIME_LIMIT)
             raise verdict.failure(
@@ -39,4 +48,4 @@ def hold_to_mnn(model: Model, tokens: list[int], work: Path) -> dict[str, Any]:
                 "the reader: a weight or a norm taken for another, or arithmetic that a pack lacks",
                 "No pack can be made of this download yet. Please report it.",
             )
-    return {"ran": True, "tokens": len(tokens), "windows": count, "error": rounded(max(errors))}
+    return {"ran": True, "tokens": len(tokens), "windows": len(errors), "error": rounded(max(errors))}

@@ -16,9 +16,14 @@ from pipeline.graph.ir import Array
 from pipeline.graph.parts import Part
 from pipeline.source.checkpoint import checkpoint_config
 from pipeline.source.model import Model
+from pipeline.source.weights import Matrix
 
 # What one layer computed: Q, K, V, attention and hidden, each as [tokens, values].
 Trace = dict[str, Array]
+# Some rows of a linear's weights in float32, by the linear's name.
+WeightRows = Callable[[str, slice], Array]
+
+BLOCK_ROWS = 512
 
 
 def _recording_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
@@ -32,12 +37,18 @@ AttentionInterface.register("recording", _recording_attention)
 
 
 class _Linear(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, weight: Callable[[], Array], bias: Array | None) -> None:
+    """Takes its weights a block of rows at a time, so that they are multiplied while in the CPU's cache."""
+
+    def __init__(self, rows: Callable[[slice], Array], matrix: Matrix) -> None:
         super().__init__()
-        self.weight, self.bias = weight, 0 if bias is None else torch.tensor(bias)
+        self.rows, self.matrix = rows, matrix
 
     def forward(self, x: Any) -> Any:
-        return project(x, torch.from_numpy(self.weight())) + self.bias
+        result, count = x.new_empty(*x.shape[:-1], self.matrix.rows), self.matrix.rows
+        for start in range(0, count, BLOCK_ROWS):
+            block = slice(start, min(start + BLOCK_ROWS, count))
+            result[..., block] = project(x, torch.from_numpy(self.rows(block)))
+        return result if self.matrix.bias is None else result + torch.tensor(self.matrix.bias)
 
 
 class Reference:
@@ -54,14 +65,21 @@ class Reference:
         self.rotary = rotary_class(self.config)
         self.rotary.inv_freq = torch.tensor(model.frequencies)
 
+    def download_rows(self, name: str, rows: slice) -> Array:
+        """The weights that are used unless a caller gives others."""
+        return self.model.tensors.linears[name].decode(rows.start, rows.stop)
+
+    def _linear(self, name: str, weights: WeightRows | None) -> _Linear:
+        return _Linear(partial(weights or self.download_rows, name), self.model.tensors.linears[name])
+
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def layer(self, index: int, hidden: Array, positions: Array, weight: Callable[[str], Array]) -> Trace:
-        """One layer over a whole sequence. `weight` gives a linear's float32 matrix by name."""
+    def layer(self, index: int, hidden: Array, positions: Array, weights: WeightRows | None = None) -> Trace:
+        """One layer over a whole sequence."""
         tensors, prefix = self.model.tensors.of(Part(index)), names.in_layer(index, "")
         with torch.device("meta"):
             layer = self.layer_class(self.config, index).eval()
-        for name, matrix in tensors.linears.items():
-            layer.set_submodule(name.removeprefix(prefix), _Linear(partial(weight, name), matrix.bias))
+        for name in tensors.linears:
+            layer.set_submodule(name.removeprefix(prefix), self._linear(name, weights))
         for name, gamma in tensors.norms.items():
             layer.get_submodule(name.removeprefix(prefix)).weight = torch.nn.Parameter(torch.tensor(gamma))
         x = torch.tensor(hidden)[None]
@@ -75,16 +93,12 @@ class Reference:
         norm.weight = torch.nn.Parameter(torch.tensor(self.model.tensors.norms[names.FINAL_NORM]))
         return norm(torch.tensor(hidden)).numpy()
 
-    def logits(self, hidden: Array, head: Iterable[Array] | None = None) -> Array:
-        """The final norm and the head, whose float32 rows come in blocks. By default, the download's."""
-        x = torch.from_numpy(self.final_norm(hidden))
-        blocks = head or (values for _, values in self.model.tensors.linears[names.HEAD].blocks(1 << 21))
-        return np.hstack([project(x, torch.from_numpy(block)).numpy() for block in blocks])
+    def logits(self, hidden: Array, weights: WeightRows | None = None) -> Array:
+        """The final norm and the head."""
+        return self._linear(names.HEAD, weights)(torch.from_numpy(self.final_norm(hidden))).numpy()
 
     def forward(self, hidden: Array, positions: Array, layers: Iterable[int]) -> Array:
         """The hidden state after some layers, with the download's own weights."""
         for index in layers:
-            hidden = self.layer(
-                index, hidden, positions, lambda name: self.model.tensors.linears[name].dense()
-            )["hidden"]
+            hidden = self.layer(index, hidden, positions)["hidden"]
         return hidden

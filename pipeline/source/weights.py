@@ -12,7 +12,7 @@ from pipeline.errors import BadInput
 from pipeline.graph.ir import Array
 
 # Rows are decoded in blocks of about this many weights, which stay in the CPU's cache.
-BLOCK_WEIGHTS = 1 << 17
+BLOCK_WEIGHTS = 1 << 18
 
 
 @dataclass(frozen=True)
