@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import graphs, models
+from benchmarks import graphs, jobs, models
 from benchmarks.measure import Measured, measure
+from pipeline.build import tasks
 from pipeline.build.machine import usable_cores
 from pipeline.source.model import read_model
 from pipeline.units import format_size
@@ -16,6 +17,7 @@ from tests.packs import edit_manifest
 from tests.standins.hub import serve
 
 Rows = Iterator[tuple[str, str]]
+JOB_TIMES = "job-times.txt"
 
 
 def _npupack(work: Path, *arguments: object, **environment: object) -> Measured:
@@ -29,7 +31,19 @@ def _show(run: Measured) -> str:
 def _cold_build(download: Path, work: Path, *options: object) -> Measured:
     for name in ("cache", "dist"):
         shutil.rmtree(work / name, ignore_errors=True)
-    return _npupack(work, "build", download, "--out", work / "dist", *options)
+    (work / JOB_TIMES).unlink(missing_ok=True)
+    environment = {"NPUPACK_CACHE": work / "cache", jobs.VARIABLE: work / JOB_TIMES}
+    return measure(jobs.__name__, "build", download, "--out", work / "dist", *options, **environment)
+
+
+def _check_against_compile(work: Path, compiler: float) -> Rows:
+    """Of the latest cold build. `compiler` is the time inside Qualcomm's library alone."""
+    seconds = jobs.seconds_by_task(work / JOB_TIMES)
+    for task, total in seconds.items():
+        yield f"CPU time, {task}", f"{total:.1f} s"
+    compiling, checking = seconds.pop(tasks.compile_part.__name__), sum(seconds.values())
+    ratios = f"{checking / compiling:.2f}x the compile's, {checking / compiler:.2f}x the compiler's own"
+    yield "the check's CPU time", f"{checking:.1f} s: {ratios}"
 
 
 def against_stock(download: Path, work: Path) -> Rows:
@@ -55,8 +69,7 @@ def against_stock(download: Path, work: Path) -> Rows:
     )
     checked = _cold_build(download, work, "--chip", "v75")
     yield "cold build, checked", f"{_show(checked)}: {baseline / checked.wall:.2f}x faster"
-    extra = checked.cpu - bare.cpu
-    yield "the check's CPU time", f"{extra:.1f} s: {extra / bare.cpu:.2f}x that of the build without it"
+    yield from _check_against_compile(work, compiler)
 
 
 def two_chips(download: Path, work: Path) -> Rows:

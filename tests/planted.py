@@ -1,8 +1,11 @@
-"""`python -m tests.planted ...` is npupack with the fault that $PLANT names, in its workers too."""
+"""`python -m tests.planted ...` is npupack with the faults that $PLANT names, in its workers too."""
 
 import os
+import subprocess
+import sys
 
 from pipeline import architecture as names
+from pipeline.check import passage
 from pipeline.cli.main import main
 from pipeline.graph.decoder import Decoder
 from pipeline.source.layout import Layout
@@ -31,7 +34,19 @@ def reader_swaps_norms(patch):
     patch(Layout, "read", swapping)
 
 
-if fault := os.environ.get("PLANT"):
+def every_layer_is_large(patch):
+    """No fault: a tiny model gets the check of a large one."""
+    patch(passage, "LARGE_LAYER", 0)
+
+
+def build(model, folder, *options, faults):
+    """For v75, into `folder`/dist, with a cache of its own."""
+    command = [sys.executable, "-m", __name__, "build", model, "--chip", "v75", "--out", folder / "dist"]
+    planted = {"PLANT": " ".join(fault.__name__ for fault in faults), "NPUPACK_CACHE": str(folder / "cache")}
+    return subprocess.run([*command, *options], env=os.environ | planted, capture_output=True, text=True)
+
+
+for fault in os.environ.get("PLANT", "").split():
     globals()[fault](setattr)
 if __name__ == "__main__":
     main()

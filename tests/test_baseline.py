@@ -6,6 +6,7 @@ from benchmarks.stock import StockDecoder
 from pipeline.check.host import HostCheck
 from pipeline.check.interpreter import interpret
 from pipeline.export.quantize import quantize
+from pipeline.graph.decoder import Decoder
 from pipeline.graph.parts import Part
 from pipeline.settings import Settings
 from pipeline.source.model import read_model
@@ -17,9 +18,12 @@ def test_stock_attention_gives_what_ours_gives():
     check = HostCheck(model, Settings(128, (32, 1)), list(range(128)))
     check.run()
     part = Part(check.sample_layer)
-    for rows, feeds in check.sample.feeds.items():
-        graph = StockDecoder(model.arch, part, quantize(model.tensors.of(part)), rows, 128).build()
-        outputs = interpret(graph, feeds).outputs
-        assert sorted(outputs) == ["_mnn_o0", "_mnn_o1", "hidden_out"]
-        for name, values in outputs.items():
-            np.testing.assert_allclose(values, check.sample.outputs[rows][name], atol=0.02)
+    weights = quantize(model.tensors.of(part))
+    for rows, feeds in check.sample.items():
+        stock, ours = (
+            interpret(decoder(model.arch, part, weights, rows, 128).build(), feeds).outputs
+            for decoder in (StockDecoder, Decoder)
+        )
+        assert sorted(stock) == ["_mnn_o0", "_mnn_o1", "hidden_out"]
+        for name, values in stock.items():
+            np.testing.assert_allclose(values, ours[name], atol=0.02)

@@ -1,9 +1,6 @@
 """The numerical check can fail: each planted fault is caught, and located."""
 
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +8,10 @@ import pytest
 import torch
 
 from pipeline import architecture as names
-from pipeline.check import host, interpreter, reader
+from pipeline.check import host, interpreter, passage, reader
 from pipeline.errors import CheckFailed
 from pipeline.graph import decoder, rotary
+from pipeline.graph.builder import Builder
 from pipeline.graph.decoder import Decoder
 from pipeline.settings import Settings
 from pipeline.source.model import read_model
@@ -26,9 +24,15 @@ TOKENS = np.random.default_rng(0).integers(0, 500, 600).tolist()
 
 
 def verdict(model=None):
-    with pytest.raises(CheckFailed) as failure:
-        host.HostCheck(model or read_model(QWEN3), Settings(), TOKENS).run()
-    return str(failure.value)
+    """The message, which names the same place and cause if the layers are checked as large ones."""
+    messages = []
+    for large in (passage.LARGE_LAYER, 0):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckFailed) as failure:
+            patch.setattr(passage, "LARGE_LAYER", large)
+            host.HostCheck(model or read_model(QWEN3), Settings(), TOKENS).run()
+        messages.append(str(failure.value))
+    assert len({(message.partition(":")[0], message.partition("\n")[2]) for message in messages}) == 1
+    return messages[0]
 
 
 def in_graphs(monkeypatch, change):
@@ -131,6 +135,13 @@ def test_two_tensors_swapped(pair, tensor, monkeypatch):
     assert "two tensors swapped" in message
 
 
+@pytest.mark.parametrize("chunk", [128, 1])
+def test_a_feed_forward_that_is_wrong_at_one_chunk_size(chunk, monkeypatch):
+    real = Builder.silu
+    monkeypatch.setattr(Builder, "silu", lambda self, x: x if x.shape[0] == chunk else real(self, x))
+    assert "layer 0, tensor hidden" in verdict()
+
+
 def test_a_wrong_head(monkeypatch):
     def reverse(part, weights):
         if part.is_head:
@@ -194,36 +205,32 @@ def test_a_large_model_meets_mnn_in_windows_that_cover_every_layer(name, monkeyp
         reader.hold_to_mnn(model, TOKENS, tmp_path)
 
 
-def build_with(fault, model, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        planted.__name__,
-        "build",
-        model,
-        "--chip",
-        "v75",
-        "--out",
-        tmp_path / "dist",
-    ]
-    environment = {**os.environ, "PLANT": fault.__name__, "NPUPACK_CACHE": str(tmp_path / "cache")}
-    finished = subprocess.run([*command, *SMALL], env=environment, capture_output=True, text=True)
+def build_with(faults, model, tmp_path, settings=SMALL):
+    finished = planted.build(model, tmp_path, *settings, faults=faults)
     assert finished.returncode == 1, finished.stderr
     assert not (tmp_path / "dist").exists()
     return finished.stderr
 
 
 def test_a_reader_that_swaps_q_norm_and_k_norm(tmp_path):
-    message = build_with(planted.reader_swaps_norms, QWEN3, tmp_path)
+    message = build_with([planted.reader_swaps_norms], QWEN3, tmp_path)
     assert "at layer 1" in message
     assert "Likely cause: the reader" in message
 
 
 def test_a_shape_that_only_compiled_code_gets_wrong(tmp_path):
     npupack("export", random_checkpoint(tmp_path / "model"), "--out", tmp_path / "download")
-    message = build_with(planted.norm_before_transposing, tmp_path / "download", tmp_path)
+    message = build_with([planted.norm_before_transposing], tmp_path / "download", tmp_path)
     assert "tensor K: compiled for v75, at chunk size 32" in message
     assert "the compiler gets an op wrong" in message
+
+
+@pytest.mark.parametrize("shape", [{}, {"num_attention_heads": 16, "num_key_value_heads": 8}])
+def test_such_a_shape_in_a_large_layer_whose_chunk_has_blank_rows(shape, tmp_path):
+    npupack("export", random_checkpoint(tmp_path / "model", **shape), "--out", tmp_path / "download")
+    faults = [planted.norm_before_transposing, planted.every_layer_is_large]
+    message = build_with(faults, tmp_path / "download", tmp_path, ("--set", "history=384"))
+    assert "compiled for v75, at chunk size 128" in message
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from pipeline.build import costs, tasks
 from pipeline.build.runner import Runner, job_key
 from pipeline.build.scheduler import Job
 from pipeline.cache import Entry
-from pipeline.check.compiled import Sample
 from pipeline.check.measures import FLOAT16_MAX, rounded
+from pipeline.check.sample import load_sample
 from pipeline.chips import Chip
 from pipeline.graph.parts import Part
 from pipeline.hashing import FileEntry
@@ -20,7 +19,7 @@ from pipeline.source.model import Model
 
 
 class Checking:
-    """The host half and MNN's run are done once, here. `remote` emulates each chip and chunk size."""
+    """The host half and MNN's run are done once, here. `remote` emulates for each chip."""
 
     def __init__(
         self,
@@ -39,9 +38,7 @@ class Checking:
     def jobs(self) -> list[Job]:
         """Those that the cache does not answer."""
         arch, settings = self.model.arch, self.settings
-        emulation = len(self.chips) * sum(
-            costs.emulation(arch, Part(0), rows, settings).seconds for rows in settings.chunks
-        )
+        emulation = len(self.chips) * costs.compiled_check(arch, settings).seconds
         on_host = (tasks.check_on_host, self.model, settings)
         host = self._job("host", self.runner, "checking on the host", costs.host_check(arch), on_host)
         with_mnn = (tasks.check_against_mnn, self.model)
@@ -58,12 +55,12 @@ class Checking:
     def _emulator_jobs(self) -> list[Job]:
         host, jobs = self.entries["host"], []
         spec = tasks.PartSpec.of(self.model, Part(host.result["sample_layer"]), self.settings)
-        sample = Sample.load(host.folder / tasks.SAMPLE)
-        for chip, rows in product(self.chips, self.settings.chunks):
-            label = f"emulating {spec.part.label} for {chip.name}, chunk {rows}"
-            cost = costs.emulation(spec.arch, spec.part, rows, self.settings)
-            call = (tasks.check_compiled, spec, chip, self.compiler, sample.feeds[rows], sample.outputs[rows])
-            jobs += self._job((chip, rows, self.compiler.identity), self.remote, label, cost, call)
+        sample = load_sample(host.folder / tasks.SAMPLE)
+        cost = costs.compiled_check(spec.arch, self.settings)
+        for chip in self.chips:
+            label = f"emulating {spec.part.label} for {chip.name}"
+            call = (tasks.check_compiled, spec, chip, self.compiler, sample)
+            jobs += self._job((chip, self.compiler.identity), self.remote, label, cost, call)
         return jobs
 
     def _job(
@@ -109,9 +106,6 @@ class Checking:
         emulator = {
             "layer": self.entries["host"].result["sample_layer"],
             "weights_shared": self.settings.share_weights and self.compiler.generator is None,
-            "error_by_chunk": {
-                str(rows): self.entries[chip, rows, self.compiler.identity].result
-                for rows in self.settings.chunks
-            },
+            **self.entries[chip, self.compiler.identity].result,
         }
         return {**self.host_summary(), "emulator": emulator}

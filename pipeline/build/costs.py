@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from pipeline.architecture import Architecture
+from pipeline.check.passage import TILE_ROWS
 from pipeline.graph.parts import Part
 from pipeline.settings import Settings
 
 PROCESS_BYTES = 500_000_000
-# The emulator multiplies in tiles of this many rows, however few are used.
-TILE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,14 @@ def compilation(arch: Architecture, part: Part, chips: int) -> Cost:
 
 def host_check(arch: Architecture) -> Cost:
     return Cost(
-        3 + arch.weights * 2.5e-8,
+        3 + arch.weights * 1.8e-8,
         PROCESS_BYTES + 8 * arch.layer_weights + arch.head_weights + 5000 * arch.vocabulary,
     )
 
 
 def mnn_check(arch: Architecture) -> Cost:
     return Cost(
-        3 + arch.weights * 1e-8, PROCESS_BYTES + 4 * min(arch.weights, 320_000_000) + 8 * arch.head_weights
+        3 + arch.weights * 5e-9, PROCESS_BYTES + 4 * min(arch.weights, 320_000_000) + 8 * arch.head_weights
     )
 
 
@@ -44,6 +43,12 @@ def emulation(arch: Architecture, part: Part, rows: int, settings: Settings) -> 
     attention = 0 if part.is_head else 2 * arch.heads * arch.head_dim * (settings.history + rows)
     seconds = 0.5 + (part.weights(arch) + attention) * max(rows, TILE_ROWS) * 9.5e-9
     return Cost(seconds, compilation(arch, part, 1).memory)
+
+
+def compiled_check(arch: Architecture, settings: Settings) -> Cost:
+    layer = compilation(arch, Part(0), 1)
+    seconds = sum(emulation(arch, Part(0), rows, settings).seconds for rows in settings.chunks)
+    return Cost(layer.seconds + seconds, layer.memory)
 
 
 def pack_bytes(arch: Architecture, settings: Settings) -> int:

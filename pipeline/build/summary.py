@@ -23,10 +23,7 @@ def describe_chip(folder: Path, entry: ChipEntry) -> str:
         f"{folder}: {size}, for {entry['soc']} with QAIRT {entry['min_runtime']}+ and MNN {entry['min_mnn']}+"
     ]
     if check := entry["check"]:
-        emulator = check["emulator"]
-        lines += describe_host_check(check)
-        error = max(emulator["error_by_chunk"].values())
-        lines.append(f"compiled layer {emulator['layer']} on the emulator: error {error:.2%}")
+        lines += [*describe_host_check(check), _emulator(check["emulator"])]
     else:
         lines.append("not checked, so it cannot be published")
     return "\n  ".join(lines)
@@ -44,3 +41,10 @@ def describe_host_check(check: dict[str, Any]) -> list[str]:
 
 def _mnn(result: dict[str, Any]) -> str:
     return f"error {result['error']:g}" if result["ran"] else f"NOT RUN, because {result['reason']}"
+
+
+def _emulator(result: dict[str, Any]) -> str:
+    error, counts = max(result["error_by_chunk"].values()), result.get("tokens_by_chunk", {})
+    return f"compiled layer {result['layer']} on the emulator: error {error:.2%}" + "".join(
+        f", on {count} tokens in a chunk of {rows}" for rows, count in counts.items() if count < int(rows)
+    )

@@ -10,11 +10,12 @@ from typing import Any
 
 from pipeline.architecture import Architecture
 from pipeline.check.compiled import hold_to_host, stay_on_one_core
+from pipeline.check.passage import chosen_rows
 from pipeline.check.runtime import tokenize_passage
+from pipeline.check.sample import Sample, save_sample
 from pipeline.chips import Chip
 from pipeline.graph.decoder import part_graphs
-from pipeline.graph.interface import HIDDEN_IN
-from pipeline.graph.ir import Array, Graph
+from pipeline.graph.ir import Graph
 from pipeline.graph.parts import Part
 from pipeline.qnn.compile import Compilation
 from pipeline.qnn.compiler import Compiler
@@ -91,7 +92,7 @@ def check_on_host(model: Model, settings: Settings, out: Path, work: Path) -> di
 
     check = HostCheck(model, settings, tokenize_passage(model, work))
     figures = check.run()
-    check.sample.save(out / SAMPLE)
+    save_sample(check.sample, out / SAMPLE)
     return figures
 
 
@@ -103,16 +104,18 @@ def check_against_mnn(model: Model, out: Path, work: Path) -> dict[str, Any]:
 
 
 def check_compiled(
-    spec: PartSpec,
-    chip: Chip,
-    compiler: Compiler,
-    feeds: dict[str, Array],
-    expected: dict[str, Array],
-    out: Path,
-    work: Path,
-) -> float:
-    """One layer, compiled for one chip, on the emulator at the chunk size of `feeds`."""
+    spec: PartSpec, chip: Chip, compiler: Compiler, sample: Sample, out: Path, work: Path
+) -> dict[str, Any]:
+    """One layer, compiled once for one chip, on the emulator at every chunk size."""
+    from pipeline.check.interpreter import interpret
+
     stay_on_one_core()
-    context = spec.compilation(compiler, work).runnable(spec.target(chip), work / BINARY)
-    found = context.run(spec.part.graph_name(len(feeds[HIDDEN_IN])), feeds)
-    return hold_to_host(spec.part, chip, feeds, found, expected)
+    compilation = spec.compilation(compiler, work)
+    context = compilation.runnable(spec.target(chip), work / BINARY)
+    counts, errors = {}, {}
+    for rows, graph in zip(spec.settings.chunks, compilation.graphs, strict=True):
+        feeds, tokens = sample[rows], chosen_rows(spec.arch, rows)
+        found, expected = context.run(graph.name, feeds), interpret(graph, feeds).outputs
+        counts[str(rows)] = len(tokens)
+        errors[str(rows)] = hold_to_host(spec.part, chip, feeds, found, expected, tokens)
+    return {"tokens_by_chunk": counts, "error_by_chunk": errors}

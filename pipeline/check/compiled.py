@@ -1,13 +1,8 @@
 """Hold compiled code, run on Qualcomm's emulator, to the host's run of the same graph."""
 
 import os
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-import numpy as np
 import psutil
 
 from pipeline.check import verdict
@@ -16,31 +11,6 @@ from pipeline.chips import Chip
 from pipeline.graph import interface
 from pipeline.graph.ir import Array
 from pipeline.graph.parts import Part
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One layer's real inputs and the host's results, by chunk size."""
-
-    feeds: dict[int, dict[str, Array]]
-    outputs: dict[int, dict[str, Array]]
-
-    def save(self, path: Path) -> None:
-        arrays: dict[str, Any] = {
-            f"{side} {rows} {name}": values
-            for side, by_rows in vars(self).items()
-            for rows, tensors in by_rows.items()
-            for name, values in tensors.items()
-        }
-        np.savez(path, **arrays)
-
-    @classmethod
-    def load(cls, path: Path) -> "Sample":
-        sample = cls(defaultdict(dict), defaultdict(dict))
-        for key, values in np.load(path).items():
-            side, rows, name = key.split()
-            getattr(sample, side)[int(rows)][name] = values
-        return sample
 
 
 def stay_on_one_core() -> None:
@@ -54,13 +24,13 @@ def hold_to_host(
     feeds: Mapping[str, Array],
     found: Mapping[str, Array],
     expected: Mapping[str, Array],
-    count: int | None = None,
+    tokens: Array | slice,
 ) -> float:
-    """The worst error of any output, over the first `count` rows: those that are not padding."""
+    """The worst error of any output, over the rows that hold `tokens` and not padding."""
     rows, worst = len(feeds[interface.HIDDEN_IN]), 0.0
     for tensor, name, index in _outputs(part):
-        ours, theirs = (_rows(name, side[name][index])[:count] for side in (found, expected))
-        before = by_token(feeds[interface.HIDDEN_IN])[:count] if name == interface.HIDDEN_OUT else None
+        ours, theirs = (_rows(name, side[name][index])[tokens] for side in (found, expected))
+        before = by_token(feeds[interface.HIDDEN_IN])[tokens] if name == interface.HIDDEN_OUT else None
         error = float(relative_error(ours, theirs, before).max())
         if error > COMPILED_LIMIT:
             raise verdict.failure(

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from pipeline.check import measures, verdict
-from pipeline.check.compiled import Sample
 from pipeline.check.history import History, causal_mask
 from pipeline.check.interpreter import Run, interpret
 from pipeline.check.measures import by_token, relative_error, rounded
-from pipeline.check.passage import plan_steps, positions_of
+from pipeline.check.passage import chosen_rows, plan_steps, positions_of
 from pipeline.check.reference import Reference, Trace, WeightRows
+from pipeline.check.sample import Feeds, Sample, make_sample
 from pipeline.export.quantize import quantize
 from pipeline.graph import decoder, interface, rotary
 from pipeline.graph.decoder import Weights
@@ -34,10 +34,12 @@ class HostCheck:
         self.model, self.settings, self.reference = model, settings, Reference(model)
         self.steps = plan_steps(settings)
         self.positions = positions_of(self.steps)
+        self.chosen = np.concatenate([step.first + chosen_rows(model.arch, step.rows) for step in self.steps])
         self.cos, self.sin = rotary.rotary_tables(model.frequencies, settings)
         self.pack_hidden = self.download_hidden = model.embed(np.resize(tokens, len(self.positions)).tolist())
         self.worst_by_position = np.zeros(len(self.positions))
-        self.sample, self.sample_layer, self.highest_peak = Sample({}, {}), 0, -1.0
+        self.sample: Sample = {}
+        self.sample_layer, self.highest_peak = 0, -1.0
 
     def run(self) -> dict[str, Any]:
         """The figures by layer, by position and for the logits."""
@@ -71,10 +73,10 @@ class HostCheck:
 
         return download_rows, lambda name, rows: weights.linears[name].dense(rows)
 
-    def _run_pack(self, graphs: dict[int, Graph]) -> tuple[list[Run], Sample]:
-        """The sample has the last step of each size, which has the longest history."""
+    def _run_pack(self, graphs: dict[int, Graph]) -> tuple[list[Feeds], list[Run]]:
+        """What each step was fed, and what it computed."""
         history = History([interface.state_shape(self.model.arch, self.settings.history)] * 2)
-        runs, sample = [], Sample({}, {})
+        fed, runs = [], []
         for step in self.steps:
             feeds = {
                 interface.HIDDEN_IN: self.pack_hidden[step.tokens, None],
@@ -85,23 +87,26 @@ class HostCheck:
             }
             runs.append(interpret(graphs[step.rows], feeds))
             history.append(runs[-1].outputs, step.position, step.rows)
-            sample.feeds[step.rows], sample.outputs[step.rows] = feeds, runs[-1].outputs
-        return runs, sample
+            fed.append(feeds)
+        return fed, runs
+
+    def _errors(self, found: Trace, expected: Trace) -> dict[str, Array]:
+        """By tensor and token. The hidden state's are masked at the tokens that were not chosen."""
+        errors = {name: relative_error(found[name], expected[name]) for name in expected if name != "hidden"}
+        hidden, chosen = np.ma.array(np.zeros(len(self.positions)), mask=True), self.chosen
+        hidden[chosen] = relative_error(found["hidden"][chosen], expected["hidden"], self.pack_hidden[chosen])
+        return errors | {"hidden": hidden}
 
     def _check_layer(self, part: Part) -> dict[str, Any]:
         weights, graphs = self._graphs(part)
         download_rows, pack_rows = self._sides(weights)
         download = self.reference.layer(part.index, self.download_hidden, self.positions, download_rows)
-        runs, sample = self._run_pack(graphs)
+        fed, runs = self._run_pack(graphs)
         peak = verdict.require_headroom(part.label, [run.peaks for run in runs])
-        found, before = _trace(part, runs), self.pack_hidden
-        expected = self.reference.layer(part.index, before, self.positions, pack_rows)
-
-        errors = {
-            name: relative_error(found[name], expected[name], before if name == "hidden" else None)
-            for name in expected
-        }
-        worst = np.max(list(errors.values()), axis=0)
+        found = _trace(part, runs)
+        expected = self.reference.layer(part.index, self.pack_hidden, self.positions, pack_rows, self.chosen)
+        errors = self._errors(found, expected)
+        worst = np.ma.stack(list(errors.values())).max(axis=0)
         if any(map(measures.is_graph_fault, errors.values())):
             raise verdict.graph_fault(
                 part.label, found, expected, errors, self.positions, self.model.arch.head_dim
@@ -114,7 +119,8 @@ class HostCheck:
         self.pack_hidden, self.download_hidden = found["hidden"], download["hidden"]
         self.worst_by_position = np.maximum(self.worst_by_position, worst)
         if peak > self.highest_peak:
-            self.sample, self.sample_layer, self.highest_peak = sample, part.index, peak
+            self.sample = make_sample(self.model.arch, fed)
+            self.sample_layer, self.highest_peak = part.index, peak
         return {
             "graph_error": {name: rounded(error.max()) for name, error in errors.items()},
             "mean_graph_error": rounded(max(error.mean() for error in errors.values())),
@@ -128,13 +134,13 @@ class HostCheck:
         count = len(self.positions)
         largest, *others = self.settings.chunks
         sizes = [largest] * max(1, min(LOGIT_ROWS, count) // largest) + others
-        chosen = np.linspace(0, count - 1, sum(sizes)).round().astype(int)
-        hidden = self.pack_hidden[chosen]
+        spread = np.linspace(0, count - 1, sum(sizes)).round().astype(int)
+        hidden = self.pack_hidden[spread]
         pieces = np.split(hidden, np.cumsum(sizes)[:-1])
         runs = [interpret(graphs[len(piece)], {interface.HIDDEN_IN: piece}) for piece in pieces]
         found = np.vstack([run.outputs.pop(interface.LOGITS)[0] for run in runs])
 
-        download = self.reference.logits(self.download_hidden[chosen], download_rows)
+        download = self.reference.logits(self.download_hidden[spread], download_rows)
         verdict.require_headroom(part.label, [run.peaks for run in runs])
         kl, top1 = measures.kl_divergence(found, download), measures.top1_agreement(found, download)
         del download
@@ -143,12 +149,12 @@ class HostCheck:
         errors = np.concatenate(
             [relative_error(a[None], b[None]) for a, b in zip(found, expected, strict=True)]
         )
-        verdict.require_logits(errors, self.positions[chosen], float(kl.mean()), top1)
+        verdict.require_logits(errors, self.positions[spread], float(kl.mean()), top1)
         return {
             "graph_error": rounded(errors.max()),
             "kl": rounded(kl.mean()),
             "top1": rounded(top1),
-            "position": self.positions[chosen].tolist(),
+            "position": self.positions[spread].tolist(),
             "kl_by_position": [rounded(value) for value in kl],
         }
 

@@ -4,10 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.architecture import Architecture
 from pipeline.graph.ir import Array
 from pipeline.settings import Settings
 
 TOKENS = 512
+# The NPU multiplies in tiles of this many rows, however few are used.
+TILE_ROWS = 32
+# Above this many weights in a layer, the two costliest comparisons take only some rows of a chunk.
+LARGE_LAYER = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -41,3 +46,12 @@ def plan_steps(settings: Settings) -> list[Step]:
 def positions_of(steps: list[Step]) -> Array:
     """Each token's position."""
     return np.concatenate([np.arange(step.position, step.position + step.rows) for step in steps])
+
+
+def chosen_rows(arch: Architecture, rows: int) -> Array:
+    """All rows of a chunk, or for a large layer some in every tile and at every place within a tile."""
+    tiles = rows // TILE_ROWS
+    if arch.layer_weights <= LARGE_LAYER or tiles < 2:
+        return np.arange(rows)
+    tile, place = np.divmod(np.arange(rows), TILE_ROWS)
+    return np.flatnonzero((place % tiles == tile) | (tile == tiles))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AttentionInterface, AutoConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -51,6 +50,19 @@ class _Linear(torch.nn.Module):  # type: ignore[misc]
         return result if self.matrix.bias is None else result + torch.tensor(self.matrix.bias)
 
 
+class _OnTokens(torch.nn.Module):  # type: ignore[misc]
+    """A module that treats each token alone, run for some of them."""
+
+    def __init__(self, module: Any, tokens: Array | slice) -> None:
+        super().__init__()
+        self.module, self.tokens = module, tokens
+
+    def forward(self, x: Any) -> Any:
+        result = torch.zeros_like(x)
+        result[:, self.tokens] = self.module(x[:, self.tokens])
+        return result
+
+
 class Reference:
     """Shares nothing with the pack's graphs but the reader of the download."""
 
@@ -73,8 +85,15 @@ class Reference:
         return _Linear(partial(weights or self.download_rows, name), self.model.tensors.linears[name])
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def layer(self, index: int, hidden: Array, positions: Array, weights: WeightRows | None = None) -> Trace:
-        """One layer over a whole sequence."""
+    def layer(
+        self,
+        index: int,
+        hidden: Array,
+        positions: Array,
+        weights: WeightRows | None = None,
+        finished: Array | slice = slice(None),
+    ) -> Trace:
+        """One layer over a whole sequence. Only the `finished` tokens get the feed-forward and a "hidden"."""
         tensors, prefix = self.model.tensors.of(Part(index)), names.in_layer(index, "")
         with torch.device("meta"):
             layer = self.layer_class(self.config, index).eval()
@@ -82,10 +101,10 @@ class Reference:
             layer.set_submodule(name.removeprefix(prefix), self._linear(name, weights))
         for name, gamma in tensors.norms.items():
             layer.get_submodule(name.removeprefix(prefix)).weight = torch.nn.Parameter(torch.tensor(gamma))
-        x = torch.tensor(hidden)[None]
+        layer.mlp, x = _OnTokens(layer.mlp, finished), torch.tensor(hidden)[None]
         result = layer(x, position_embeddings=self.rotary(x, torch.tensor(positions)[None]))
-        seen = layer.self_attn.seen | {"hidden": result}
-        return {name: value.reshape(len(hidden), -1).numpy() for name, value in seen.items()}
+        seen = layer.self_attn.seen | {"hidden": result[:, finished]}
+        return {name: value[0].flatten(1).numpy() for name, value in seen.items()}
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def final_norm(self, hidden: Array) -> Array:

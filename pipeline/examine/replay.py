@@ -52,7 +52,7 @@ def replay_part(
         if context is None:
             return expected
         found = context.run(graph, feeds)
-        errors.append(hold_to_host(spec.part, chip, feeds, found, expected, count))
+        errors.append(hold_to_host(spec.part, chip, feeds, found, expected, slice(count)))
         return found
 
     outputs = plugin.run(calls, execute)
