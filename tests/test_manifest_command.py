@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -59,6 +60,17 @@ def test_a_freshly_built_pack_changes_no_byte(built, pack):
     assert not write(pack)["changed"]
     assert "is up to date" in npupack("manifest", pack, "--source", built[1]).stdout
     assert read_files(pack.parent) == before
+
+
+FIRST_RELEASE = json.loads(Path(__file__).with_name("manifest_v1.json").read_text())["chips"]["v75"]["check"]
+
+
+@pytest.mark.parametrize("check", [FIRST_RELEASE, {"passed": True}])
+def test_a_check_with_other_figures_is_kept(pack, check):
+    edit_manifest(pack, lambda manifest: manifest["chips"]["v75"].update(check=check))
+    assert "passed the check" in npupack("manifest", pack, "--source", QWEN3).stdout
+    npupack("inspect", pack)
+    assert read_manifest(pack)["chips"]["v75"]["check"] == check
 
 
 def test_a_pack_from_elsewhere_gets_what_its_binaries_say_and_no_check(built, bare):

@@ -17,15 +17,18 @@ def describe_loss(figures: dict[str, Any]) -> str:
     return f"KL divergence {figures['kl']:g}, top-1 agreement {figures['top1']:.0%}"
 
 
-def describe_chip(folder: Path, entry: ChipEntry) -> str:
+def describe_chip(folder: Path, entry: ChipEntry, *, figures: bool) -> str:
+    """Ask for the check's `figures` only if this release made them: the format leaves them open."""
     size = format_size(sum(file["size"] for file in entry["files"]))
     lines = [
         f"{folder}: {size}, for {entry['soc']} with QAIRT {entry['min_runtime']}+ and MNN {entry['min_mnn']}+"
     ]
-    if check := entry["check"]:
+    if not (check := entry["check"]):
+        lines.append("not checked, so it cannot be published")
+    elif figures:
         lines += [*describe_host_check(check), _emulator(check["emulator"])]
     else:
-        lines.append("not checked, so it cannot be published")
+        lines.append("passed the check when it was built")
     return "\n  ".join(lines)
 
 
@@ -44,7 +47,7 @@ def _mnn(result: dict[str, Any]) -> str:
 
 
 def _emulator(result: dict[str, Any]) -> str:
-    error, counts = max(result["error_by_chunk"].values()), result.get("tokens_by_chunk", {})
+    error, counts = max(result["error_by_chunk"].values()), result["tokens_by_chunk"]
     return f"compiled layer {result['layer']} on the emulator: error {error:.2%}" + "".join(
         f", on {count} tokens in a chunk of {rows}" for rows, count in counts.items() if count < int(rows)
     )

@@ -69,4 +69,5 @@ def command(
         if "cpu" in manifest:
             click.echo(describe_cpu(out / manifest["pack"] / "cpu", manifest["cpu"]))
         for chip in targets:
-            click.echo(describe_chip(out / manifest["pack"] / chip.name, manifest["chips"][chip.name]))
+            entry = manifest["chips"][chip.name]
+            click.echo(describe_chip(out / manifest["pack"] / chip.name, entry, figures=True))

@@ -33,4 +33,4 @@ def command(pack: Path, source: str, replace_foreign: bool, sdk: Path | None, as
         return
     click.echo(f"Wrote {pack / MANIFEST}" if changed else f"{pack / MANIFEST} is up to date")
     for chip, entry in manifest["chips"].items():
-        click.echo(describe_chip(pack / chip, entry))
+        click.echo(describe_chip(pack / chip, entry, figures=False))
