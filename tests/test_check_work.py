@@ -40,7 +40,7 @@ def test_a_large_layer_keeps_a_row_in_every_tile_and_at_every_place():
 
 @pytest.fixture
 def large(monkeypatch):
-    """The emulator's chunk of 128 for a one-layer model that counts as large, and the host's run of it."""
+    """The emulator's chunk of 128 for a first layer that counts as large, and the host's run of it."""
     monkeypatch.setattr(passage, "LARGE_LAYER", 0)
     model = read_model(QWEN3)
     check = HostCheck(model, Settings(), TOKENS)
@@ -71,6 +71,22 @@ def test_compiled_code_that_is_wrong_in_one_tile_or_at_one_place_is_caught(large
         found = expected | {HIDDEN_OUT: np.where(wrong[:, None, None], 0, expected[HIDDEN_OUT])}
         with pytest.raises(CheckFailed, match="tensor hidden"):
             hold_to_host(Part(0), CHIPS["v75"], feeds, found, expected, tokens)
+
+
+@pytest.mark.parametrize(("rows", "passes", "fails"), [(128, 0.04, 0.07), (1, 0.12, 0.18)])
+def test_only_a_single_token_may_have_a_coarser_hidden_state(rows, passes, fails, large):
+    check = large[0]
+    graphs = PartSpec.of(check.model, Part(0), Settings()).graphs()
+    feeds = check.sample[rows]
+    expected = interpret(graphs[rows == 1], feeds).outputs
+
+    def hold(share):
+        hidden = expected[HIDDEN_OUT] + share * (expected[HIDDEN_OUT] - feeds[HIDDEN_IN])
+        return hold_to_host(Part(0), CHIPS["v75"], feeds, expected | {HIDDEN_OUT: hidden}, expected, slice(1))
+
+    assert hold(passes) == pytest.approx(passes, abs=0.01)
+    with pytest.raises(CheckFailed, match=f"chunk size {rows}"):
+        hold(fails)
 
 
 @pytest.mark.parametrize(("faults", "tokens"), [([], 128), ([planted.every_layer_is_large], 32)])

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import psutil
 
 from pipeline.check import verdict
-from pipeline.check.measures import COMPILED_LIMIT, by_token, relative_error, rounded
+from pipeline.check.measures import COMPILED_LIMIT, SINGLE_TOKEN_LIMIT, by_token, relative_error, rounded
 from pipeline.chips import Chip
 from pipeline.graph import interface
 from pipeline.graph.ir import Array
@@ -32,12 +32,12 @@ def hold_to_host(
         ours, theirs = (_rows(name, side[name][index])[tokens] for side in (found, expected))
         before = by_token(feeds[interface.HIDDEN_IN])[tokens] if name == interface.HIDDEN_OUT else None
         error = float(relative_error(ours, theirs, before).max())
-        if error > COMPILED_LIMIT:
+        limit = SINGLE_TOKEN_LIMIT if (name, rows) == (interface.HIDDEN_OUT, 1) else COMPILED_LIMIT
+        if error > limit:
             raise verdict.failure(
                 f"{part.label}, tensor {tensor}",
                 f"compiled for {chip.name}, at chunk size {rows}, it is off by {error:.0%} "
-                "on the emulator against the host's run of the same graph (the limit is "
-                f"{COMPILED_LIMIT:.0%})",
+                f"on the emulator against the host's run of the same graph (the limit is {limit:.0%})",
                 "the compiler gets an op wrong at this shape",
                 "Try other chunk sizes (--set chunks=...) or another QAIRT release, and please report it.",
             )

@@ -11,6 +11,8 @@ GRAPH_MEAN_LIMIT = 0.02
 GRAPH_LIMIT = 0.15
 # Compiled code on the emulator against the host's run of the same graph.
 COMPILED_LIMIT = 0.05
+# The same for the hidden state of the single-token graph, whose compiled SiLU is coarse for negative gates.
+SINGLE_TOKEN_LIMIT = 0.15
 # The reference against MNN's own CPU runtime: two float32 runs of the same weights.
 RUNTIME_LIMIT = 0.002
 # The pack against the download, which adds the loss from quantization.
