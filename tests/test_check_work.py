@@ -20,7 +20,7 @@ from pipeline.graph.parts import Part
 from pipeline.settings import Settings
 from pipeline.source.model import read_model
 from tests import planted
-from tests.models import QWEN3
+from tests.models import QWEN3, random_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(0, 500, 600).tolist()
 
@@ -98,6 +98,14 @@ def test_the_build_says_how_many_tokens_the_emulator_had(faults, tokens, tmp_pat
     emulator = json.loads(manifest.read_text())["chips"]["v75"]["check"]["emulator"]
     assert emulator["tokens_by_chunk"] == {"128": tokens, "1": 1}
     assert max(emulator["error_by_chunk"].values()) < 0.01
+
+
+def test_blank_rows_pass_where_biases_fill_them_and_the_last_tile_is_not_whole(tmp_path):
+    checkpoint = random_checkpoint(tmp_path / "model", "qwen2")
+    settings = ("--set", "history=384", "--set", "chunks=100,64,1")
+    finished = planted.build(checkpoint, tmp_path, *settings, faults=[planted.every_layer_is_large])
+    assert finished.returncode == 0, finished.stderr
+    assert "on 36 tokens in a chunk of 100, on 32 tokens in a chunk of 64" in finished.stdout
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

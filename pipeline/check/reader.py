@@ -1,5 +1,6 @@
 """Hold npupack's reader to MNN's own runtime. The pack and the reference would share its mistakes."""
 
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from pipeline.check import verdict
 from pipeline.check.measures import RUNTIME_LIMIT, relative_error, rounded
 from pipeline.check.reference import Reference
 from pipeline.check.runtime import run_window, why_not_runnable, window_input
+from pipeline.graph.ir import Array
 from pipeline.source.model import Model
 
 TOKENS = 16
@@ -32,14 +34,22 @@ def hold_to_mnn(model: Model, tokens: list[int], work: Path) -> dict[str, Any]:
         return {"ran": False, "reason": reason}
     arch, tokens, reference = model.arch, tokens[:TOKENS], Reference(model)
 
-    def error_of(layers: range, *, head: bool = False) -> float:
+    @cache
+    def theirs(layers: range, head: bool) -> Array:
+        return run_window(model, tokens, layers, work, head=head)
+
+    def error_of(layers: range, head: bool = False) -> float:
         hidden = reference.forward(window_input(model, tokens, layers), np.arange(len(tokens)), layers)[-1:]
         ours = reference.logits(hidden) if head else reference.final_norm(hidden)
-        return float(relative_error(ours, run_window(model, tokens, layers, work, head=head))[0])
+        return float(relative_error(ours, theirs(layers, head))[0])
 
-    errors = []
-    for window in plan_windows(arch):
-        errors.append(error_of(window, head=window.stop == arch.layers))
+    windows, errors = [(window, window.stop == arch.layers) for window in plan_windows(arch)], []
+    # Back to back and the largest first, so that each gets the memory that the last one freed. Memory
+    # that lay unused for seconds costs a virtual machine more than MNN's run does.
+    for window, head in reversed(windows):
+        theirs(window, head)
+    for window, head in windows:
+        errors.append(error_of(window, head))
         if errors[-1] > RUNTIME_LIMIT:
             wrong = (f"layer {i}, tensor hidden" for i in window if error_of(range(i, i + 1)) > RUNTIME_LIMIT)
             raise verdict.failure(

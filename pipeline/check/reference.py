@@ -58,8 +58,9 @@ class _OnTokens(torch.nn.Module):  # type: ignore[misc]
         self.module, self.tokens = module, tokens
 
     def forward(self, x: Any) -> Any:
-        result = torch.zeros_like(x)
-        result[:, self.tokens] = self.module(x[:, self.tokens])
+        some = self.module(x[:, self.tokens])
+        result = x.new_zeros(*x.shape[:-1], some.shape[-1])
+        result[:, self.tokens] = some
         return result
 
 
@@ -93,7 +94,7 @@ class Reference:
         weights: WeightRows | None = None,
         finished: Array | slice = slice(None),
     ) -> Trace:
-        """One layer over a whole sequence. Only the `finished` tokens get the feed-forward and a "hidden"."""
+        """One layer over a whole sequence. Only the `finished` tokens go on from attention to a "hidden"."""
         tensors, prefix = self.model.tensors.of(Part(index)), names.in_layer(index, "")
         with torch.device("meta"):
             layer = self.layer_class(self.config, index).eval()
@@ -101,7 +102,9 @@ class Reference:
             layer.set_submodule(name.removeprefix(prefix), self._linear(name, weights))
         for name, gamma in tensors.norms.items():
             layer.get_submodule(name.removeprefix(prefix)).weight = torch.nn.Parameter(torch.tensor(gamma))
-        layer.mlp, x = _OnTokens(layer.mlp, finished), torch.tensor(hidden)[None]
+        for name in (names.O, "mlp"):
+            layer.set_submodule(name, _OnTokens(layer.get_submodule(name), finished))
+        x = torch.tensor(hidden)[None]
         result = layer(x, position_embeddings=self.rotary(x, torch.tensor(positions)[None]))
         seen = layer.self_attn.seen | {"hidden": result[:, finished]}
         return {name: value[0].flatten(1).numpy() for name, value in seen.items()}
