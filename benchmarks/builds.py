@@ -20,8 +20,8 @@ Rows = Iterator[tuple[str, str]]
 JOB_TIMES = "job-times.txt"
 
 
-def _npupack(work: Path, *arguments: object, **environment: object) -> Measured:
-    return measure("pipeline", *arguments, NPUPACK_CACHE=work / "cache", **environment)
+def _npupack(work: Path, *arguments: object, module: str = "pipeline", **environment: object) -> Measured:
+    return measure(module, *arguments, NPUPACK_CACHE=work / "cache", **environment)
 
 
 def _show(run: Measured) -> str:
@@ -32,8 +32,8 @@ def _cold_build(download: Path, work: Path, *options: object) -> Measured:
     for name in ("cache", "dist"):
         shutil.rmtree(work / name, ignore_errors=True)
     (work / JOB_TIMES).unlink(missing_ok=True)
-    environment = {"NPUPACK_CACHE": work / "cache", jobs.VARIABLE: work / JOB_TIMES}
-    return measure(jobs.__name__, "build", download, "--out", work / "dist", *options, **environment)
+    times = {jobs.VARIABLE: work / JOB_TIMES}
+    return _npupack(work, "build", download, "--out", work / "dist", *options, module=jobs.__name__, **times)
 
 
 def _check_against_compile(work: Path, compiler: float) -> Rows:

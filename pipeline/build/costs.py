@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.architecture import Architecture
-from pipeline.check.passage import TILE_ROWS
+from pipeline.check.passage import TILE_ROWS, WINDOW_WEIGHTS
 from pipeline.graph.parts import Part
 from pipeline.settings import Settings
 
@@ -35,7 +35,7 @@ def host_check(arch: Architecture) -> Cost:
 
 def mnn_check(arch: Architecture) -> Cost:
     return Cost(
-        3 + arch.weights * 5e-9, PROCESS_BYTES + 4 * min(arch.weights, 320_000_000) + 8 * arch.head_weights
+        3 + arch.weights * 5e-9, PROCESS_BYTES + 4 * min(arch.weights, WINDOW_WEIGHTS) + 8 * arch.head_weights
     )
 
 

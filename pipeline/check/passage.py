@@ -13,6 +13,8 @@ TOKENS = 512
 TILE_ROWS = 32
 # Above this many weights in a layer, the two costliest comparisons take only some rows of a chunk.
 LARGE_LAYER = 20_000_000
+# MNN gets at most about this many of the layers' weights at a time, which it holds in float32.
+WINDOW_WEIGHTS = 320_000_000
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Hold npupack's reader to MNN's own runtime. The pack and the reference would share its mistakes."""
 
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,13 @@ import numpy as np
 from pipeline.architecture import Architecture
 from pipeline.check import verdict
 from pipeline.check.measures import RUNTIME_LIMIT, relative_error, rounded
+from pipeline.check.passage import WINDOW_WEIGHTS
 from pipeline.check.reference import Reference
 from pipeline.check.runtime import run_window, why_not_runnable, window_input
 from pipeline.graph.ir import Array
 from pipeline.source.model import Model
 
 TOKENS = 16
-# MNN gets at most about this many of the layers' weights at a time, which it holds in float32.
-WINDOW_WEIGHTS = 320_000_000
 
 
 def plan_windows(arch: Architecture) -> list[range]:
@@ -34,24 +32,23 @@ def hold_to_mnn(model: Model, tokens: list[int], work: Path) -> dict[str, Any]:
         return {"ran": False, "reason": reason}
     arch, tokens, reference = model.arch, tokens[:TOKENS], Reference(model)
 
-    @cache
-    def theirs(layers: range, head: bool) -> Array:
-        return run_window(model, tokens, layers, work, head=head)
-
-    def error_of(layers: range, head: bool = False) -> float:
+    def error_of(layers: range, theirs: Array, *, head: bool) -> float:
         hidden = reference.forward(window_input(model, tokens, layers), np.arange(len(tokens)), layers)[-1:]
         ours = reference.logits(hidden) if head else reference.final_norm(hidden)
-        return float(relative_error(ours, theirs(layers, head))[0])
+        return float(relative_error(ours, theirs)[0])
 
-    windows, errors = [(window, window.stop == arch.layers) for window in plan_windows(arch)], []
+    def is_wrong_alone(layer: int) -> bool:
+        alone = range(layer, layer + 1)
+        return error_of(alone, run_window(model, tokens, alone, work, head=False), head=False) > RUNTIME_LIMIT
+
+    windows, errors = plan_windows(arch), []
     # Back to back and the largest first, so that each gets the memory that the last one freed. Memory
     # that lay unused for seconds costs a virtual machine more than MNN's run does.
-    for window, head in reversed(windows):
-        theirs(window, head)
-    for window, head in windows:
-        errors.append(error_of(window, head))
+    results = {w: run_window(model, tokens, w, work, head=w == windows[-1]) for w in reversed(windows)}
+    for window in windows:
+        errors.append(error_of(window, results[window], head=window == windows[-1]))
         if errors[-1] > RUNTIME_LIMIT:
-            wrong = (f"layer {i}, tensor hidden" for i in window if error_of(range(i, i + 1)) > RUNTIME_LIMIT)
+            wrong = (f"layer {layer}, tensor hidden" for layer in window if is_wrong_alone(layer))
             raise verdict.failure(
                 next(wrong, f"layers {window[0]} to {window[-1]} or lm_head, tensor logits"),
                 f"npupack's reading of the download is off by {errors[-1]:.2%} against MNN's own CPU runtime",
