@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from benchmarks import builds, graphs, models
-from pipeline.atomic import scratch
-from pipeline.cache import cache_folder
-from pipeline.source.model import read_model
+from pipeline.files.atomic import scratch
+from pipeline.jobs.cache import cache_folder
+from pipeline.mnn.model import read_model
 
 NAMES = (models.SMOLLM2, *models.SHAPES)
 SUBJECTS = ("cycles", "build", "commands")

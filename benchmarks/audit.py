@@ -16,7 +16,7 @@ from pathlib import Path
 
 import click
 
-from pipeline.hashing import FileEntry, describe_files, list_files
+from pipeline.files.hashing import FileEntry, describe_files, list_files
 from pipeline.pack.manifest import MANIFEST, ChipEntry, Manifest, dump_manifest
 
 NPUPACK = str(Path(sys.executable).with_name("npupack"))

@@ -10,9 +10,9 @@ import pytest
 from benchmarks import graphs, jobs, models
 from benchmarks.measure import Measured, measure
 from pipeline.build import tasks
-from pipeline.build.machine import usable_cores
-from pipeline.source.model import read_model
-from pipeline.units import format_size
+from pipeline.jobs.machine import usable_cores
+from pipeline.mnn.model import read_model
+from pipeline.wording import format_size
 from tests.packs import edit_manifest
 from tests.standins.hub import serve
 

@@ -7,16 +7,16 @@ from statistics import median
 
 from benchmarks.stock import TARGET, StockDecoder
 from pipeline.build.tasks import PartSpec
-from pipeline.export.quantize import quantize
 from pipeline.graph.decoder import Decoder
 from pipeline.graph.parts import Part, cut
+from pipeline.jobs.workers import Workers
+from pipeline.mnn.model import Model
 from pipeline.qnn.compiler import embedded_libraries
 from pipeline.qnn.estimate import Estimate, estimate
 from pipeline.qnn.htp import Context
+from pipeline.schemes.fp16 import quantize
 from pipeline.settings import Settings
-from pipeline.source.model import Model
-from pipeline.units import format_size
-from pipeline.workers import Workers
+from pipeline.wording import format_size
 
 SETTINGS = Settings()
 

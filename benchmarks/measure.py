@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from pipeline.workers import ONE_THREAD
+from pipeline.jobs.workers import ONE_THREAD
 
 PR_SET_CHILD_SUBREAPER = 36
 # Reading the memory maps costs CPU time, which a build on every core would feel.

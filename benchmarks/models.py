@@ -9,12 +9,12 @@ from safetensors.torch import save_file
 
 from pipeline import architecture as names
 from pipeline.architecture import Architecture
-from pipeline.atomic import new_folder, scratch
 from pipeline.build import tasks
+from pipeline.files.atomic import new_folder, scratch
+from pipeline.jobs.workers import Workers
 from pipeline.recipe import Origin, load_recipe
 from pipeline.settings import Quantization
 from pipeline.source.locate import locate
-from pipeline.workers import Workers
 
 SMOLLM2 = "135m"
 SHAPES = {

@@ -11,16 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.chips import CHIPS
-from pipeline.export import llmexport
 from pipeline.graph import interface
 from pipeline.graph.decoder import Decoder, Linear, Weights
 from pipeline.graph.ir import Graph, Tensor
 from pipeline.graph.parts import cut
-from pipeline.qnn.compiler import embedded_libraries
+from pipeline.mnn.model import Tensors, read_model
+from pipeline.qnn.compiler import Target, embedded_libraries
 from pipeline.qnn.htp import Context
-from pipeline.qnn.target import Target
 from pipeline.settings import Settings
-from pipeline.source.model import Tensors, read_model
+from pipeline.source.convert import llmexport
 
 TARGET = Target(CHIPS["v75"], share_weights=True)
 

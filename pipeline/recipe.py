@@ -1,6 +1,5 @@
 """A recipe: which download a pack is made from, and with which settings."""
 
-import os
 import re
 import tomllib
 import unicodedata
@@ -9,10 +8,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.documents import schema_problems
+from pipeline.chips import CHIPS, UNSUPPORTED_SOCS
 from pipeline.errors import BadInput, suggest
-from pipeline.hashing import FileEntry
-from pipeline.resources import DATA
+from pipeline.files.documents import schema_problems
+from pipeline.files.hashing import FileEntry
+from pipeline.files.paths import DATA, user_path
 from pipeline.settings import Quantization, Settings
 
 RECIPE_VERSION = 1
@@ -55,11 +55,6 @@ def named_recipes() -> dict[str, Path]:
         for folder in (DATA / "packs", LOCAL_RECIPES)
         for path in sorted(folder.glob("*.toml"))
     }
-
-
-def user_path(text: str | Path) -> Path:
-    """With a leading ~ expanded. Path.expanduser raises for a name such as ~draft."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def parse_origin(text: str) -> Origin:
@@ -158,3 +153,33 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     if problems := schema_problems(document, "schemas/recipe.schema.json"):
         raise BadInput(" ".join(f"--set {problem.removeprefix('settings.')}" for problem in problems))
     return values
+
+
+def catalog() -> dict[str, Any]:
+    """The report of `npupack list`. A recipe that cannot be read has an `error` and hides no other."""
+    return {
+        "recipes": [_describe(name, path) for name, path in sorted(named_recipes().items())],
+        "chips": [{"name": chip.name, "soc": chip.soc, "product": chip.product} for chip in CHIPS.values()],
+        "unsupported_socs": [{"soc": soc, "reason": reason} for soc, reason in UNSUPPORTED_SOCS.items()],
+    }
+
+
+def _describe(name: str, path: Path) -> dict[str, Any]:
+    entry = {"name": name, "file": str(path)}
+    try:
+        recipe = load_recipe(name)
+    except BadInput as error:
+        return entry | {"error": str(error)}
+    except OSError as error:
+        return entry | {"error": f"{path}: {error.strerror}. Put that right or remove it."}
+    origin = recipe.origin
+    return {
+        **entry,
+        "pack": recipe.pack,
+        "repo": origin.repo,
+        "revision": origin.revision,
+        "path": str(origin.path.resolve()) if origin.path else None,
+        "runtime": recipe.runtime,
+        "license": recipe.license,
+        "error": None,
+    }

@@ -6,9 +6,9 @@ import gguf
 import numpy as np
 from transformers import AutoModelForCausalLM
 
-from pipeline.check import runtime
-from pipeline.source.model import read_model
-from pipeline.workers import Workers
+from pipeline.jobs.workers import Workers
+from pipeline.mnn import runtime
+from pipeline.mnn.model import read_model
 
 TEXTS = [
     "In 2024, 1234567 x 3.14 = 12",

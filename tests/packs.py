@@ -5,7 +5,7 @@ import json
 import random
 
 from pipeline.chips import CHIPS
-from pipeline.hashing import list_files
+from pipeline.files.hashing import list_files
 from pipeline.pack.manifest import MANIFEST, dump_manifest
 
 UPSTREAM = "maker/Tiny-MNN"

@@ -8,7 +8,7 @@ from pipeline import architecture as names
 from pipeline.check import passage
 from pipeline.cli.main import main
 from pipeline.graph.decoder import Decoder
-from pipeline.source.layout import Layout
+from pipeline.mnn.decoder_tensors import Layout
 
 
 def norm_before_transposing(patch):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from pipeline.hashing import list_files, sha256_file
+from pipeline.files.hashing import list_files, sha256_file
 from tests.cli import npupack
 from tests.packs import PACK, edit_manifest, entries, make_download, make_pack, noise, write_files
 from tests.releases import audit, found

@@ -5,11 +5,11 @@ import numpy as np
 from benchmarks.stock import StockDecoder
 from pipeline.check.host import HostCheck
 from pipeline.check.interpreter import interpret
-from pipeline.export.quantize import quantize
 from pipeline.graph.decoder import Decoder
 from pipeline.graph.parts import Part
+from pipeline.mnn.model import read_model
+from pipeline.schemes.fp16 import quantize
 from pipeline.settings import Settings
-from pipeline.source.model import read_model
 from tests.models import QWEN3
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from jsonschema import validate
 
-from pipeline.documents import load_schema
+from pipeline.files.documents import load_schema
 from pipeline.mnn.net import Net
 from tests.cli import npupack
 from tests.models import DOWNLOADS, FIXTURES, QWEN3, SMALL, build, copy_of, edit_json

@@ -4,8 +4,8 @@ import json
 import os
 
 from pipeline import architecture as names
-from pipeline.cache import Cache
-from pipeline.source.model import read_model
+from pipeline.jobs.cache import Cache
+from pipeline.mnn.model import read_model
 from tests.cli import npupack
 from tests.models import QWEN3, build, copy_of
 from tests.packs import read_files

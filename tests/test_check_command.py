@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jsonschema import validate
 
-from pipeline.documents import load_schema
-from pipeline.hashing import describe_files
+from pipeline.files.documents import load_schema
+from pipeline.files.hashing import describe_files
 from pipeline.mnn.net import Net, read_blob
 from pipeline.mnn.schema import OpType
 from tests.cli import npupack

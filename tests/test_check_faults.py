@@ -13,8 +13,8 @@ from pipeline.errors import CheckFailed
 from pipeline.graph import decoder, rotary
 from pipeline.graph.builder import Builder
 from pipeline.graph.decoder import Decoder
+from pipeline.mnn.model import read_model
 from pipeline.settings import Settings
-from pipeline.source.model import read_model
 from tests import planted
 from tests.cli import npupack
 from tests.models import DOWNLOADS, FIXTURES, QWEN3, SMALL, build, copy_of, random_checkpoint

@@ -17,8 +17,8 @@ from pipeline.chips import CHIPS
 from pipeline.errors import CheckFailed
 from pipeline.graph.interface import CHUNK_MASK, HIDDEN_IN, HIDDEN_OUT, HISTORY_MASK
 from pipeline.graph.parts import Part
+from pipeline.mnn.model import read_model
 from pipeline.settings import Settings
-from pipeline.source.model import read_model
 from tests import planted
 from tests.models import QWEN3, random_checkpoint
 

@@ -8,12 +8,11 @@ import pytest
 
 from pipeline.check.engine import cut_into_chunks, drive
 from pipeline.chips import CHIPS
+from pipeline.jobs.workers import Workers
+from pipeline.mnn.model import read_model
 from pipeline.mnn.net import Net
-from pipeline.qnn.compiler import embedded_libraries
+from pipeline.qnn.compiler import Target, embedded_libraries
 from pipeline.qnn.htp import Context
-from pipeline.qnn.target import Target
-from pipeline.source.model import read_model
-from pipeline.workers import Workers
 from tests.cli import npupack
 from tests.models import CHECKPOINT, UNSHARED, build, random_checkpoint, transformers_logits
 

@@ -11,12 +11,12 @@ from transformers import AutoConfig, AutoTokenizer
 from pipeline.check.measures import kl_divergence, top1_agreement
 from pipeline.check.reference import Reference
 from pipeline.errors import BadInput
-from pipeline.export.gguf import gguf_to_checkpoint
-from pipeline.hashing import describe_files
+from pipeline.files.hashing import describe_files
+from pipeline.files.paths import PACKAGE
+from pipeline.mnn.model import read_model
 from pipeline.pack.manifest import read_manifest
-from pipeline.resources import PACKAGE
-from pipeline.source.model import read_model
-from pipeline.source.rope import LLAMA3
+from pipeline.source.convert.checkpoint import LLAMA3
+from pipeline.source.convert.gguf import gguf_to_checkpoint
 from tests.cli import npupack
 from tests.ggufs import TEXTS, mnn_tokenizer, write_gguf
 from tests.models import build, edit_json, random_checkpoint, transformers_logits

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from pipeline.documents import schema_problems
-from pipeline.hashing import LFS_POINTER
-from pipeline.qnn import survey
+from pipeline.files.documents import schema_problems
+from pipeline.files.hashing import LFS_POINTER
+from pipeline.jobs.workers import Workers
+from pipeline.qnn import readback as survey
 from pipeline.qnn.compiler import embedded_libraries
-from pipeline.workers import Workers
 from tests.cli import npupack
 from tests.models import QWEN3, UNSHARED, build, copy_of, edit_json
 from tests.packs import edit_manifest, noise

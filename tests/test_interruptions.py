@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.errors import CouldNotFinish
-from pipeline.workers import Workers
+from pipeline.jobs.workers import Workers
 from tests.cli import npupack
 from tests.models import QWEN3, build
 from tests.packs import read_files

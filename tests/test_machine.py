@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from pipeline.build import machine
+from pipeline.jobs import machine
 from tests.packs import write_files
 
 GB = 10**9

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.documents import schema_problems
+from pipeline.files.documents import schema_problems
 from pipeline.mnn.net import Net, read_blob
 from pipeline.mnn.schema import OpType
 from pipeline.pack.manifest import MANIFEST, read_manifest

@@ -7,9 +7,9 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
+from pipeline.files.paths import DATA
 from pipeline.pack import card
 from pipeline.pack.notices import NOTICES, read_notices, write_notices
-from pipeline.resources import DATA
 from tests.packs import (
     PACK,
     REVISION,

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from pipeline.errors import BadInput
+from pipeline.mnn.model import read_model
 from pipeline.mnn.net import Net
 from pipeline.mnn.schema import OpType
-from pipeline.source.model import read_model
-from pipeline.source.rope import fit_rope
-from pipeline.source.weights import Matrix, Span
+from pipeline.mnn.weights import Matrix, Span
+from pipeline.source.convert.checkpoint import fit_rope
 from tests.models import DOWNLOADS, FIXTURES, QWEN3, build, copy_of, edit_json
 
 UNTIED = FIXTURES / "qwen3-v320-untied-q8"

@@ -6,8 +6,8 @@ import pytest
 import tomli_w
 
 from pipeline.errors import BadInput
+from pipeline.files.paths import DATA
 from pipeline.recipe import Origin, Recipe, default_pack_name, load_recipe, parse_origin, read_recipe
-from pipeline.resources import DATA
 from pipeline.settings import Quantization, Settings
 from tests.cli import npupack
 

@@ -9,9 +9,9 @@ import pytest
 from jsonschema import Draft7Validator
 
 from pipeline.chips import CHIPS
+from pipeline.jobs.workers import Workers
 from pipeline.pack.manifest import read_manifest
 from pipeline.qnn.compiler import embedded_libraries
-from pipeline.workers import Workers
 from tests.cli import npupack
 from tests.conftest import REAL_SDK
 from tests.models import QWEN3, SMALL, UNSHARED, build

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from pipeline.errors import BadInput, CouldNotFinish
-from pipeline.hashing import describe_files
+from pipeline.files.hashing import describe_files
 from pipeline.pack.manifest import read_manifest
 from pipeline.recipe import Origin, load_recipe
 from pipeline.source import fetch

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.hashing import LFS_POINTER
+from pipeline.files.hashing import LFS_POINTER
 from pipeline.recipe import Origin, load_recipe
 from pipeline.source.card import read_card, with_card
 from pipeline.source.locate import locate

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from pipeline.check.conversion import Original
 from pipeline.check.reference import Reference
 from pipeline.errors import BadInput
-from pipeline.export.quantize import quantize
-from pipeline.source.model import read_model
+from pipeline.mnn.model import read_model
+from pipeline.schemes.fp16 import quantize
 from tests.cli import npupack
 from tests.models import (
     CHECKPOINT,

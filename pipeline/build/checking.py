@@ -7,15 +7,15 @@ from typing import Any
 from pipeline.build import costs, tasks
 from pipeline.build.runner import Runner, job_key
 from pipeline.build.scheduler import Job
-from pipeline.cache import Entry
 from pipeline.check.measures import FLOAT16_MAX, rounded
 from pipeline.check.sample import load_sample
 from pipeline.chips import Chip
+from pipeline.files.hashing import FileEntry
 from pipeline.graph.parts import Part
-from pipeline.hashing import FileEntry
+from pipeline.jobs.cache import Entry
+from pipeline.mnn.model import Model
 from pipeline.qnn.compiler import Compiler
 from pipeline.settings import Settings
-from pipeline.source.model import Model
 
 
 class Checking:

@@ -7,17 +7,16 @@ from typing import Any
 
 from pipeline.build.tasks import BINARY
 from pipeline.build.toolchain import tool_versions
-from pipeline.cache import Entry
 from pipeline.chips import Chip
 from pipeline.graph.parts import cut
+from pipeline.jobs.cache import Entry
+from pipeline.mnn.model import Model
 from pipeline.pack.assemble import describe_bytes
 from pipeline.pack.driver import write_driver
 from pipeline.pack.manifest import ChipEntry
 from pipeline.pack.runtime_config import DRIVER, minimum_mnn, runtime_configs
-from pipeline.qnn.compiler import Compiler, runtime_of
-from pipeline.qnn.target import HVX_THREADS, OPTIMIZATION
+from pipeline.qnn.compiler import HVX_THREADS, OPTIMIZATION, Compiler, runtime_of
 from pipeline.settings import Settings
-from pipeline.source.model import Model
 
 
 def chip_folder(

@@ -16,9 +16,9 @@ from distributed import Client, KilledWorker, get_worker
 from pipeline.build.runner import Runner
 from pipeline.build.tasks import PartSpec
 from pipeline.build.toolchain import fingerprint
-from pipeline.cache import Cache
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError
-from pipeline.hashing import list_files
+from pipeline.files.hashing import list_files
+from pipeline.jobs.cache import Cache
 from pipeline.qnn.compiler import Compiler, find_compiler
 
 CONNECT_SECONDS = 10

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from pipeline.build import costs, tasks
-from pipeline.build.machine import usable_cores
 from pipeline.build.runner import Runner, job_key
 from pipeline.build.scheduler import Job
-from pipeline.cache import Entry
 from pipeline.chips import Chip
 from pipeline.graph.parts import Part, cut
+from pipeline.jobs.cache import Entry
+from pipeline.jobs.machine import usable_cores
+from pipeline.mnn.model import Model
 from pipeline.qnn.compiler import Compiler
 from pipeline.settings import Settings
-from pipeline.source.model import Model
 
 
 class Compiling:

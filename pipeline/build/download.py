@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pipeline.build import tasks
-from pipeline.build.machine import require_disk
 from pipeline.build.runner import Runner, job_key
-from pipeline.cache import Entry
-from pipeline.hashing import FileEntry
+from pipeline.files.hashing import FileEntry
+from pipeline.jobs.cache import Entry
+from pipeline.jobs.machine import require_disk
 from pipeline.pack.manifest import CPU, CpuEntry
 from pipeline.settings import Quantization
 from pipeline.source.locate import Say, Source

@@ -11,18 +11,18 @@ from pipeline.build.compiling import Compiling
 from pipeline.build.download import as_download
 from pipeline.build.runner import Runner, job_key
 from pipeline.build.scheduler import Job
-from pipeline.cache import digest
 from pipeline.chips import Chip
 from pipeline.errors import BadInput
+from pipeline.files.hashing import FileEntry
 from pipeline.graph.parts import cut
-from pipeline.hashing import FileEntry
+from pipeline.jobs.cache import digest
+from pipeline.mnn.model import read_model
 from pipeline.pack.assemble import add_chips, existing_manifest
 from pipeline.pack.manifest import CPU, SCHEMA_VERSION, ChipEntry, CpuEntry, Manifest, merge, version_key
 from pipeline.pack.tree import LocalTree, compare
 from pipeline.qnn.compiler import Compiler, runtime_of
 from pipeline.recipe import Recipe
 from pipeline.source.locate import Say, Source
-from pipeline.source.model import read_model
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pipeline.build.machine import default_jobs, require_disk
 from pipeline.build.order import Order, Request, require_runtime
 from pipeline.build.runner import Runner
 from pipeline.build.scheduler import run_jobs
-from pipeline.cache import Cache
 from pipeline.errors import BadInput
+from pipeline.jobs.cache import Cache
+from pipeline.jobs.machine import default_jobs, require_disk
 from pipeline.pack.manifest import Manifest
 from pipeline.qnn.compile import time_limit
 from pipeline.recipe import Recipe

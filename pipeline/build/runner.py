@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.build.toolchain import fingerprint
-from pipeline.cache import Cache, Entry, digest
-from pipeline.workers import Workers
+from pipeline.jobs.cache import Cache, Entry, digest
+from pipeline.jobs.workers import Workers
 
 # Imported once, by the process that the workers are forked from.
-PRELOAD = ["pipeline.build.tasks", "pipeline.export.quantize"]
+PRELOAD = ["pipeline.build.tasks", "pipeline.schemes.fp16"]
 
 
 def job_key(kind: str, *facts: object) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from pipeline.progress import Progress
+from pipeline.jobs.progress import Progress
 
 
 @dataclass(frozen=True)

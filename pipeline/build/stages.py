@@ -3,18 +3,18 @@
 import shutil
 from pathlib import Path
 
-from pipeline.atomic import new_folder
 from pipeline.build import tasks
 from pipeline.build.download import conversion_disk
-from pipeline.build.machine import require_disk
 from pipeline.build.runner import Runner
-from pipeline.cache import Cache
 from pipeline.errors import BadInput
+from pipeline.files.atomic import new_folder
+from pipeline.jobs.cache import Cache
+from pipeline.jobs.machine import require_disk
+from pipeline.mnn.model import read_model
 from pipeline.recipe import parse_origin
 from pipeline.settings import Quantization
-from pipeline.source.checkpoint import write_checkpoint
+from pipeline.source.convert.checkpoint import write_checkpoint
 from pipeline.source.locate import Say, locate
-from pipeline.source.model import read_model
 from pipeline.source.selection import MNN
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.pack.manifest import ChipEntry, CpuEntry
-from pipeline.units import format_size
+from pipeline.wording import format_size
 
 
 def describe_cpu(folder: Path, entry: CpuEntry) -> str:

@@ -11,18 +11,17 @@ from typing import Any
 from pipeline.architecture import Architecture
 from pipeline.check.compiled import hold_to_host, stay_on_one_core
 from pipeline.check.passage import chosen_rows
-from pipeline.check.runtime import tokenize_passage
 from pipeline.check.sample import Sample, save_sample
 from pipeline.chips import Chip
 from pipeline.graph.decoder import part_graphs
 from pipeline.graph.ir import Graph
 from pipeline.graph.parts import Part
+from pipeline.mnn.model import Model, Tensors, read_model
+from pipeline.mnn.runtime import tokenize_passage
 from pipeline.qnn.compile import Compilation
-from pipeline.qnn.compiler import Compiler
-from pipeline.qnn.target import Target
+from pipeline.qnn.compiler import Compiler, Target
 from pipeline.settings import Quantization, Settings
 from pipeline.source.locate import Source
-from pipeline.source.model import Model, Tensors, read_model
 from pipeline.source.selection import GGUF, MNN
 
 BINARY, SAMPLE = "graph.bin", "sample.npz"
@@ -42,7 +41,7 @@ class PartSpec:
         return cls(model.arch, part, model.tensors.of(part), settings)
 
     def graphs(self) -> list[Graph]:
-        from pipeline.export.quantize import quantize
+        from pipeline.schemes.fp16 import quantize
 
         return part_graphs(self.arch, self.part, quantize(self.tensors), self.settings)
 
@@ -65,9 +64,9 @@ def compile_part(spec: PartSpec, chips: Sequence[Chip], compiler: Compiler, out:
 def convert(source: Source, quantization: Quantization, out: Path, work: Path) -> dict[str, float]:
     """Any source to an MNN model, through llmexport, held to the source's logits."""
     from pipeline.check.conversion import Original
-    from pipeline.export.exporter import run_llmexport
-    from pipeline.export.staging import stage_checkpoint
-    from pipeline.source.checkpoint import write_checkpoint
+    from pipeline.source.convert.checkpoint import write_checkpoint
+    from pipeline.source.convert.exporter import run_llmexport
+    from pipeline.source.convert.staging import stage_checkpoint
 
     checkpoint = work / "checkpoint"
     checkpoint.mkdir()
@@ -75,7 +74,7 @@ def convert(source: Source, quantization: Quantization, out: Path, work: Path) -
     if source.kind == MNN:
         write_checkpoint(read_model(source.folder), checkpoint)
     elif source.kind == GGUF:
-        from pipeline.export.gguf import gguf_to_checkpoint
+        from pipeline.source.convert.gguf import gguf_to_checkpoint
 
         gguf_to_checkpoint(shown_as, checkpoint)
     else:

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import version
 
 from pipeline import __version__
-from pipeline.resources import PACKAGE, PASSAGE
+from pipeline.files.paths import PACKAGE, PASSAGE
 
 TOOLS = ("llmexport", "mnn", "torch", "transformers", "tokenizers", "numpy", "onnx", "gguf", "flatbuffers")
 # These have no say in what a job produces.

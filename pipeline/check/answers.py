@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.check import measures, verdict
 from pipeline.check.engine import Answer
 from pipeline.check.reference import Reference
-from pipeline.source.model import Model
+from pipeline.mnn.model import Model
 
 CAUSE = "llm.mnn, or a binary that is not this download's"
 WAY_OUT = "Build the pack again."

@@ -8,13 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pipeline import architecture as names
-from pipeline.check.algebra import project
 from pipeline.check.measures import kl_divergence, relative_error, rounded, top1_agreement
 from pipeline.check.reference import Reference
 from pipeline.errors import BadInput, CheckFailed
+from pipeline.graph.algebra import project
 from pipeline.graph.ir import Array
-from pipeline.source.configs import unsupported
-from pipeline.source.model import Model
+from pipeline.mnn.configs import unsupported
+from pipeline.mnn.model import Model
 
 TOKENS = 64
 # Half of the tokens stand this far out, where a wrong rotary frequency shows.

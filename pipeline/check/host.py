@@ -16,13 +16,13 @@ from pipeline.check.measures import by_token, relative_error, rounded
 from pipeline.check.passage import chosen_rows, plan_steps, positions_of
 from pipeline.check.reference import Reference, Trace, WeightRows
 from pipeline.check.sample import Feeds, Sample, make_sample
-from pipeline.export.quantize import quantize
 from pipeline.graph import decoder, interface, rotary
 from pipeline.graph.decoder import Weights
 from pipeline.graph.ir import Array, Graph
 from pipeline.graph.parts import Part, cut
+from pipeline.mnn.model import Model
+from pipeline.schemes.fp16 import quantize
 from pipeline.settings import Settings
-from pipeline.source.model import Model
 
 LOGIT_ROWS = 128
 

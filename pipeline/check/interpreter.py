@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pipeline.check.algebra import matmul, project
 from pipeline.check.measures import by_token
+from pipeline.graph.algebra import matmul, project
 from pipeline.graph.ir import Array, Graph, Op, Tensor
 
 

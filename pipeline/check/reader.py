@@ -11,9 +11,9 @@ from pipeline.check import verdict
 from pipeline.check.measures import RUNTIME_LIMIT, relative_error, rounded
 from pipeline.check.passage import WINDOW_WEIGHTS
 from pipeline.check.reference import Reference
-from pipeline.check.runtime import run_window, why_not_runnable, window_input
 from pipeline.graph.ir import Array
-from pipeline.source.model import Model
+from pipeline.mnn.model import Model
+from pipeline.mnn.runtime import run_window, why_not_runnable, window_input
 
 TOKENS = 16
 

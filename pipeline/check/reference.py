@@ -10,12 +10,12 @@ from transformers import AttentionInterface, AutoConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from pipeline import architecture as names
-from pipeline.check.algebra import project
+from pipeline.graph.algebra import project
 from pipeline.graph.ir import Array
 from pipeline.graph.parts import Part
-from pipeline.source.checkpoint import checkpoint_config
-from pipeline.source.model import Model
-from pipeline.source.weights import Matrix
+from pipeline.mnn.model import Model
+from pipeline.mnn.weights import Matrix
+from pipeline.source.convert.checkpoint import checkpoint_config
 
 # What one layer computed: Q, K, V, attention and hidden, each as [tokens, values].
 Trace = dict[str, Array]

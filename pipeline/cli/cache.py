@@ -3,7 +3,7 @@
 import click
 
 from pipeline.cli.output import json_option, print_json
-from pipeline.units import format_size
+from pipeline.wording import format_size
 
 
 @click.command("cache")
@@ -15,7 +15,7 @@ from pipeline.units import format_size
 @json_option
 def command(prune: bool, unused_days: float | None, keep_gb: float | None, as_json: bool) -> None:
     """Show or prune the build cache (NPUPACK_CACHE)."""
-    from pipeline.cache import Cache
+    from pipeline.jobs.cache import Cache
 
     if not prune and (unused_days, keep_gb) != (None, None):
         raise click.UsageError("--unused-days and --keep-gb go with --prune.")

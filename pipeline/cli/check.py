@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from pipeline.atomic import write_file
 from pipeline.chips import parse_chips
 from pipeline.cli.extras import require_extra, sdk_option
 from pipeline.cli.output import json_option, print_json, say
 from pipeline.errors import BadInput, CheckFailed
+from pipeline.files.atomic import write_file
 
 
 @click.command("check")

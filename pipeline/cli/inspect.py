@@ -21,8 +21,8 @@ def command(path: Path, sdk: Path | None, as_json: bool) -> None:
     1 the binaries disagree with llm.mnn or the manifest, 2 a file is not a context binary.
     """
     require_extra()
-    from pipeline.examine.inspection import inspect_path
-    from pipeline.examine.inspection_text import describe_report
+    from pipeline.inspect.report import inspect_path
+    from pipeline.inspect.text import describe_report
     from pipeline.qnn.compiler import find_compiler
 
     report = inspect_path(path, find_compiler(sdk).libraries)

@@ -11,7 +11,7 @@ from pipeline.cli.output import json_option, print_json
 @json_option
 def command(as_json: bool) -> None:
     """Show the recipes and the chips."""
-    from pipeline.catalog import catalog
+    from pipeline.recipe import catalog
 
     report = catalog()
     if as_json:

@@ -7,7 +7,7 @@ import click
 
 from pipeline import __version__
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError, suggest
-from pipeline.resources import PACKAGE
+from pipeline.files.paths import PACKAGE
 
 COMMANDS = (
     "build", "dequantize", "export", "manifest", "check", "inspect", "audit", "publish", "rollback", "pull",

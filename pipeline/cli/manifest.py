@@ -20,8 +20,8 @@ def command(pack: Path, source: str, replace_foreign: bool, sdk: Path | None, as
     SOURCE is a folder, a .gguf file or owner/repo[@revision]. A recipe also gives licence and credits.
     """
     require_extra()
+    from pipeline.adopt.manifest import write_manifest
     from pipeline.build.summary import describe_chip
-    from pipeline.examine.adoption import write_manifest
     from pipeline.pack.manifest import MANIFEST
     from pipeline.qnn.compiler import find_compiler
     from pipeline.recipe import load_recipe

@@ -3,7 +3,7 @@
 import click
 
 from pipeline.cli.output import json_option, print_json, say
-from pipeline.units import format_size
+from pipeline.wording import format_size
 
 FORMATS = {"mnn": "an MNN download", "transformers": "a Transformers checkpoint", "gguf": "a GGUF file"}
 
@@ -24,7 +24,7 @@ def command(name: str, source: str, file: str | None, as_json: bool) -> None:
 
     packs/NAME.toml pins the full revision and the hash of every file that a build reads.
     """
-    from pipeline.new_recipe import write_recipe
+    from pipeline.source.pin import write_recipe
 
     report = write_recipe(name, source, file, say)
     if as_json:

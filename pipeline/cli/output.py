@@ -2,7 +2,7 @@
 
 import click
 
-from pipeline.documents import dump_json
+from pipeline.files.documents import dump_json
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 

@@ -40,7 +40,8 @@ def command(
     """
     from pipeline.hub.client import set_timeout, split_ref
     from pipeline.hub.pull import pull
-    from pipeline.pack.findings import WEAKER, printable
+    from pipeline.pack.findings import WEAKER
+    from pipeline.wording import printable
 
     set_timeout(timeout)
     pulled = pull(

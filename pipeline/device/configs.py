@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.device.sync import Upload
-from pipeline.documents import read_json
 from pipeline.errors import BadInput
+from pipeline.files.documents import read_json
 from pipeline.pack.runtime_config import CONFIG_QNN
 
 CPU_CONFIG = "npupack-cpu.json"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pipeline.errors import BadInput
-from pipeline.resources import PASSAGE
+from pipeline.files.paths import PASSAGE
 
 CUE_WORDS = 8
 SHORTEST = 4 * CUE_WORDS

@@ -8,8 +8,8 @@ from pipeline.device.adb import Phone
 from pipeline.device.sync import HOME, Upload
 from pipeline.device.transcript import Run, logged_faults, parse_run
 from pipeline.errors import BadInput
-from pipeline.hashing import sha256_files
-from pipeline.pack.findings import printable
+from pipeline.files.hashing import sha256_files
+from pipeline.wording import printable
 
 PROGRAM = "llm_demo"
 RUNNER_FOLDER = f"{HOME}/runner"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.device.adb import Phone
 from pipeline.errors import CouldNotFinish
-from pipeline.units import format_size
+from pipeline.wording import format_size
 
 HOME = "/data/local/tmp/npupack"
 

@@ -15,9 +15,9 @@ from pipeline.device.runner import RUNNER_FOLDER, RunFailed, run_prompt, runner_
 from pipeline.device.soc import choose_folder
 from pipeline.device.sync import HOME, Upload, sync
 from pipeline.device.transcript import Run
-from pipeline.documents import dump_json
 from pipeline.errors import BadInput, CouldNotFinish
-from pipeline.hashing import sha256_file
+from pipeline.files.documents import dump_json
+from pipeline.files.hashing import sha256_file
 from pipeline.pack.manifest import ChipEntry, read_manifest
 
 PROMPT = f"{HOME}/prompt.txt"

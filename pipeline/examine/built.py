@@ -9,23 +9,23 @@ from pipeline.check import verdict
 from pipeline.check.engine import CPU_OPS
 from pipeline.check.plugin import Plugin
 from pipeline.chips import Chip
-from pipeline.documents import parse_json, read_json
 from pipeline.errors import BadInput
+from pipeline.files.documents import parse_json, read_json
+from pipeline.files.hashing import FileEntry
 from pipeline.graph.parts import cut
 from pipeline.graph.rotary import rotary_tables
-from pipeline.hashing import FileEntry
+from pipeline.mnn.configs import DEFAULT_NAMES, require_file
 from pipeline.mnn.flat import DAMAGE
+from pipeline.mnn.model import Model
 from pipeline.mnn.net import Net, read_blob
 from pipeline.mnn.schema import OpType
 from pipeline.pack.manifest import CPU, Manifest, differing_files
 from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER, LLM_CONFIG, runtime_configs
 from pipeline.qnn.compiler import Compiler
-from pipeline.qnn.survey import read_binaries
+from pipeline.qnn.readback import read_binaries
 from pipeline.recipe import Origin, parse_origin
 from pipeline.settings import Settings
-from pipeline.source.configs import DEFAULT_NAMES, require_file
 from pipeline.source.locate import Say, locate
-from pipeline.source.model import Model
 
 # A wrong value for any of these gives garbage on the phone, and no error.
 DECISIVE_KEYS = (

@@ -8,14 +8,14 @@ from pipeline.build.tasks import BINARY, PartSpec
 from pipeline.check.compiled import hold_to_host, stay_on_one_core
 from pipeline.check.engine import Answer
 from pipeline.check.plugin import Call, Plugin
-from pipeline.check.runtime import tokenize_passage
 from pipeline.chips import Chip
 from pipeline.errors import CheckFailed
 from pipeline.graph.ir import Array, Graph
+from pipeline.mnn.model import Model
+from pipeline.mnn.runtime import tokenize_passage
 from pipeline.qnn.compile import Compilation
 from pipeline.qnn.compiler import Compiler
 from pipeline.qnn.htp import Context
-from pipeline.source.model import Model
 
 # How a part was run, as the report words it.
 ON_HOST = "its graph description on the host; the file was not run"

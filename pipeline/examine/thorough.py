@@ -10,11 +10,9 @@ import numpy as np
 
 from pipeline.build import costs
 from pipeline.build.checking import Checking
-from pipeline.build.machine import default_jobs
 from pipeline.build.runner import Runner
 from pipeline.build.scheduler import run_jobs
 from pipeline.build.tasks import PartSpec
-from pipeline.cache import Cache
 from pipeline.check.engine import cut_into_chunks, drive
 from pipeline.check.plugin import Call, Plugin
 from pipeline.chips import Chip, find_chip
@@ -23,12 +21,14 @@ from pipeline.examine import replay
 from pipeline.examine.built import BuiltChip, find_download, open_chip
 from pipeline.graph.ir import Array
 from pipeline.graph.parts import Part, cut
+from pipeline.jobs.cache import Cache
+from pipeline.jobs.machine import default_jobs
+from pipeline.jobs.progress import Progress
+from pipeline.mnn.model import Model, read_model
 from pipeline.pack.audit import audit_folder
 from pipeline.pack.manifest import ChipEntry, read_manifest, version_key
-from pipeline.progress import Progress
 from pipeline.qnn.compiler import Compiler, runtime_of
 from pipeline.source.locate import Say
-from pipeline.source.model import Model, read_model
 
 SINGLE_TOKENS = 2
 

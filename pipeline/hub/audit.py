@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from pipeline.errors import CouldNotFinish, NpupackError
-from pipeline.hashing import FileEntry
+from pipeline.files.hashing import FileEntry
 from pipeline.hub.client import NotOnHub, resolve_revision
 from pipeline.hub.tree import HubTree
 from pipeline.pack.audit import audit_tree

@@ -23,7 +23,7 @@ from huggingface_hub.utils._http import (
 )
 
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError
-from pipeline.hashing import git_blob_id, sha256_file
+from pipeline.files.hashing import git_blob_id, sha256_file
 
 T = TypeVar("T")
 REPO_ID = re.compile(r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)

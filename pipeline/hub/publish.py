@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pipeline.errors import BadInput
-from pipeline.hashing import FileEntry
+from pipeline.files.hashing import FileEntry
 from pipeline.hub.client import matches
 from pipeline.hub.gather import Gathered, gather
 from pipeline.hub.plan import Options, Plan, Upload, protect_phones, published_notices, published_packs

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pipeline.chips import Chip
 from pipeline.errors import BadInput, CheckFailed, CouldNotFinish, suggest
-from pipeline.hashing import FileEntry
+from pipeline.files.hashing import FileEntry
+from pipeline.files.paths import is_safe_path
 from pipeline.hub.client import resolve_revision
 from pipeline.hub.plan import published_packs
 from pipeline.hub.tree import HubTree
@@ -14,10 +15,10 @@ from pipeline.pack.audit import audit_foreign
 from pipeline.pack.discover import Pack, chip_folders
 from pipeline.pack.findings import Finding
 from pipeline.pack.install import install
-from pipeline.pack.manifest import CPU, is_safe_path
+from pipeline.pack.manifest import CPU
 from pipeline.pack.pairing import Download
 from pipeline.pack.tree import compare
-from pipeline.units import format_size
+from pipeline.wording import format_size
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from pipeline.hub.plan import Options, Plan
 from pipeline.hub.tree import HubTree
 from pipeline.pack.audit import audit_tree
 from pipeline.pack.discover import read_pack
-from pipeline.pack.findings import Report, printable
-from pipeline.units import format_size
+from pipeline.pack.findings import Report
+from pipeline.wording import format_size, printable
 
 MAX_RACES = 20
 MAX_FAILURES = 5

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.documents import MAX_BYTES
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError
-from pipeline.hashing import LFS_POINTER
+from pipeline.files.documents import MAX_BYTES
+from pipeline.files.hashing import LFS_POINTER
 from pipeline.hub import client
 from pipeline.pack.tree import MAX_POINTER_BYTES, Unknown
 

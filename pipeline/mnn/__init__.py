@@ -1,1 +1,1 @@
-"""MNN's graph file format: its numbers, and reading and writing its FlatBuffers."""
+"""MNN's side: its file format, reading a download, a pack's driver, and running them."""

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pipeline.atomic import locked, scratch, swap_in
 from pipeline.errors import BadInput
-from pipeline.hashing import FileEntry
+from pipeline.files.atomic import locked, scratch, swap_in
+from pipeline.files.hashing import FileEntry
 from pipeline.pack.discover import read_pack
 from pipeline.pack.manifest import MANIFEST, Manifest, dump_manifest, merge
 from pipeline.pack.notices import write_notices

@@ -3,10 +3,10 @@
 import json
 import re
 
-from pipeline.hashing import FileEntry
+from pipeline.files.hashing import FileEntry
 from pipeline.pack.manifest import Manifest
 from pipeline.pack.sections import Marks
-from pipeline.units import format_size
+from pipeline.wording import format_size
 
 MARKS = Marks("<!-- npupack:begin", " -->", "<!-- npupack:end -->")
 METADATA_MARKS = Marks("# npupack:begin", "", "# npupack:end")

@@ -4,9 +4,9 @@ import json
 import re
 from dataclasses import dataclass
 
-from pipeline.documents import parse_value
 from pipeline.errors import BadInput, CouldNotFinish
-from pipeline.hashing import LFS_POINTER, FileEntry
+from pipeline.files.documents import parse_value
+from pipeline.files.hashing import LFS_POINTER, FileEntry
 from pipeline.pack.findings import Finding
 from pipeline.pack.manifest import MANIFEST, Manifest, folders, is_foreign, validate
 from pipeline.pack.runtime_config import CONFIG_QNN

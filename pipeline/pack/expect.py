@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.errors import BadInput
-from pipeline.hashing import FileEntry
+from pipeline.files.hashing import FileEntry
 from pipeline.pack.discover import Pack, find_packs
 from pipeline.pack.findings import Finding
 from pipeline.pack.manifest import CPU, MANIFEST, Manifest, differing_files, folders

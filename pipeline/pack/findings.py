@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from pipeline.errors import CheckFailed, CouldNotFinish
+from pipeline.wording import printable
 
 Level = Literal["fault", "unchecked", "warning"]
 HEADINGS: dict[Level, str] = {"fault": "FAULT", "unchecked": "COULD NOT CHECK", "warning": "WARNING"}
@@ -92,11 +93,6 @@ class Report:
             f"could not check: {self.count('unchecked')}, warnings: {self.count('warning')}."
         )
         return "\n".join(map(printable, lines))
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelled out, since file names and manifests are untrusted."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _printable_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

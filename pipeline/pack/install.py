@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from pipeline import atomic
-from pipeline.documents import dump_json, read_json
 from pipeline.errors import BadInput
+from pipeline.files import atomic
+from pipeline.files.documents import dump_json, read_json
 from pipeline.pack.runtime_config import CONFIG_QNN
 from pipeline.pack.tree import LocalTree
 

@@ -4,9 +4,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
-from pipeline.documents import dump_json, read_json, schema_problems
 from pipeline.errors import BadInput
-from pipeline.hashing import FileEntry
+from pipeline.files.documents import dump_json, read_json, schema_problems
+from pipeline.files.hashing import FileEntry
+from pipeline.files.paths import is_safe_path
 
 MANIFEST = "MANIFEST.json"
 SCHEMA_VERSION = 1
@@ -81,12 +82,6 @@ def is_foreign(document: dict[str, Any]) -> bool:
         any({"build", "check"} <= entry.keys() for entry in entries),
     )
     return sum(traits) < 3
-
-
-def is_safe_path(path: str) -> bool:
-    """Whether `path` stays inside the folder it is relative to, on every system."""
-    plain = path.isprintable() and "\\" not in path and ":" not in path
-    return plain and all(step not in ("", ".", "..") for step in path.split("/"))
 
 
 def folders(manifest: Manifest) -> dict[str, list[FileEntry]]:

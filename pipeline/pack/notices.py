@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline import atomic
 from pipeline.errors import BadInput
+from pipeline.files import atomic
+from pipeline.files.paths import DATA
 from pipeline.pack import card
 from pipeline.pack.manifest import MANIFEST, Manifest, read_manifest
 from pipeline.pack.sections import Marks
-from pipeline.resources import DATA
 
 CARD, LICENSE, ATTRIBUTION, MODIFICATIONS = "README.md", "LICENSE", "ATTRIBUTION.txt", "MODIFICATIONS.txt"
 NOTICES = (CARD, LICENSE, ATTRIBUTION, MODIFICATIONS)

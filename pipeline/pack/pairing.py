@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pipeline.errors import BadInput
-from pipeline.hashing import FileEntry
+from pipeline.files.hashing import FileEntry
 from pipeline.pack.discover import Pack
 from pipeline.pack.findings import Finding
 from pipeline.pack.tree import LocalTree, compare

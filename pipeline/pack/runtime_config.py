@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.documents import dump_json
+from pipeline.files.documents import dump_json
 from pipeline.settings import Settings
 
 CONFIG_QNN, LLM_CONFIG, DRIVER = "config_qnn.json", "qnn/llm_config.json", "qnn/llm.mnn"

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from pipeline.atomic import SCRATCH_PREFIX
-from pipeline.documents import MAX_BYTES
 from pipeline.errors import BadInput
-from pipeline.hashing import LFS_POINTER, FileEntry, sha256_file
+from pipeline.files.atomic import SCRATCH_PREFIX
+from pipeline.files.documents import MAX_BYTES
+from pipeline.files.hashing import LFS_POINTER, FileEntry, sha256_file
 from pipeline.pack.findings import Finding
 
 POINTER_FOUND = "a Git LFS pointer in place of the file; `git lfs pull` fetches the content"

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.graph.ir import Graph
-from pipeline.qnn.compiler import Compiler
+from pipeline.jobs.workers import TIME_LIMIT_VARIABLE, Workers
+from pipeline.qnn.compiler import Compiler, Target
 from pipeline.qnn.dlc import write_dlcs
 from pipeline.qnn.generator import generate
 from pipeline.qnn.htp import Context
 from pipeline.qnn.readback import BinaryInfo, read_binary
-from pipeline.qnn.target import Target
 from pipeline.qnn.verify import differences
-from pipeline.workers import TIME_LIMIT_VARIABLE, Workers
 
 
 def time_limit() -> float:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
+from pipeline.chips import Chip
 from pipeline.errors import BadInput
+from pipeline.jobs.workers import Crashed, Workers
 from pipeline.qnn.library import HTP, IR, SYSTEM, Library
-from pipeline.workers import Crashed, Workers
 
 SDK_VARIABLE = "QNN_SDK_ROOT"
 HOST = "x86_64-linux-clang"
@@ -86,3 +87,15 @@ def _probe(libraries: Path, writes_dlc: bool) -> str:
     if len({backend.layout() for backend in backends}) > 1:
         raise BadInput(f"{libraries} mixes the libraries of two QAIRT releases. Unpack the SDK again.")
     return backends[0].build_id()
+
+
+OPTIMIZATION = 3
+HVX_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Target:
+    """The chip, and whether the graphs of a binary store their weights once."""
+
+    chip: Chip
+    share_weights: bool

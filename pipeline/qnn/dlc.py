@@ -7,9 +7,8 @@ from pathlib import Path
 
 from pipeline.errors import CouldNotFinish
 from pipeline.graph.ir import Graph
-from pipeline.qnn.backend import Backend
 from pipeline.qnn.emit import Emitter
-from pipeline.qnn.library import IR
+from pipeline.qnn.library import IR, Backend
 
 
 def write_dlcs(libraries: Path, graphs: Sequence[Graph], folder: Path) -> list[Path]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from pipeline.chips import Chip
 from pipeline.graph.ir import Graph
 from pipeline.qnn import abi
+from pipeline.qnn.compiler import Target
 from pipeline.qnn.htp import Context
 from pipeline.qnn.library import Library
-from pipeline.qnn.target import Target
 
 # The only SoC for which the estimator answers.
 ESTIMATED_CHIP = Chip("v73", "SA8650", 52, "estimator")

@@ -7,13 +7,12 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.atomic import scratch
-from pipeline.documents import dump_json
 from pipeline.errors import CouldNotFinish
-from pipeline.qnn.compiler import DLC_MODEL, EXTENSIONS, Compiler
+from pipeline.files.atomic import scratch
+from pipeline.files.documents import dump_json
+from pipeline.jobs.workers import describe_exit
+from pipeline.qnn.compiler import DLC_MODEL, EXTENSIONS, HVX_THREADS, OPTIMIZATION, Compiler, Target
 from pipeline.qnn.library import HTP
-from pipeline.qnn.target import HVX_THREADS, OPTIMIZATION, Target
-from pipeline.workers import describe_exit
 
 LOADER_FAILED = 127
 

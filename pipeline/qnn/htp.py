@@ -1,6 +1,9 @@
 """The HTP backend on x86: it compiles graphs for a chip, and emulates what it compiled."""
 
+import ctypes
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from ctypes import byref, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -9,12 +12,10 @@ import numpy as np
 
 from pipeline.graph.ir import Array, Graph
 from pipeline.qnn import abi
-from pipeline.qnn.backend import Backend
+from pipeline.qnn.compiler import HVX_THREADS, OPTIMIZATION, Target
 from pipeline.qnn.emit import Emitter, attach
-from pipeline.qnn.heap import load_on_an_empty_heap
-from pipeline.qnn.library import HTP
+from pipeline.qnn.library import HTP, Backend
 from pipeline.qnn.readback import describe_tensor, open_binary
-from pipeline.qnn.target import HVX_THREADS, OPTIMIZATION, Target
 
 
 class Context:
@@ -110,3 +111,21 @@ class Context:
         arguments = (handle, bound_inputs, len(inputs), bound_outputs, len(outputs), None, None)
         self.backend.call("graphExecute", *arguments, about=graph)
         return results
+
+
+M_ARENA_MAX = -8
+
+
+def load_on_an_empty_heap(path: Path) -> None:
+    """Has an effect only before the library's first use in this process."""
+
+    def load() -> None:
+        # Whoever goes on to use the library reports why it does not load.
+        with suppress(OSError):
+            ctypes.CDLL(str(path))
+
+    # Containers often limit the number of heaps with MALLOC_ARENA_MAX.
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 64)
+    thread = threading.Thread(target=load)
+    thread.start()
+    thread.join()

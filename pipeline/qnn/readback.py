@@ -1,6 +1,7 @@
 """What a context binary really holds, as Qualcomm's system library reads it."""
 
 import re
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.errors import BadInput
+from pipeline.files.hashing import is_lfs_pointer
 from pipeline.graph.ir import Array, Shape
-from pipeline.hashing import is_lfs_pointer
+from pipeline.jobs.workers import Crashed, Workers
 from pipeline.qnn import abi
 from pipeline.qnn.library import SYSTEM, Library, QnnError
 
@@ -137,3 +139,23 @@ def read_binary(libraries: Path, path: Path) -> BinaryInfo:
     whole, graphs = opened.info, [_describe_graph(graph.info) for graph in opened.graphs]
     arch = whole.metadata.contents.arch if whole.metadata else 0
     return BinaryInfo(whole.build_id.decode(), whole.soc_model, arch, opened.content.size, graphs)
+
+
+SECONDS = 60
+
+
+def read_binaries(libraries: Path, paths: Sequence[Path]) -> dict[Path, BinaryInfo]:
+    """Each binary's description, or an error that names the first one that cannot be read."""
+    if not paths:
+        return {}
+    try:
+        return Workers().run("Reading it", _read, libraries, paths, time_limit=SECONDS + len(paths))
+    except Crashed as error:
+        if len(paths) == 1:
+            raise BadInput(f"{unreadable(paths[0], 'it is damaged')} {error}") from None
+    half = len(paths) // 2
+    return read_binaries(libraries, paths[:half]) | read_binaries(libraries, paths[half:])
+
+
+def _read(libraries: Path, paths: Sequence[Path]) -> dict[Path, BinaryInfo]:
+    return {path: read_binary(libraries, path) for path in paths}

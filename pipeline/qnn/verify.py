@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from pipeline.graph.ir import Graph, Tensor
-from pipeline.qnn.compiler import runtime_of
+from pipeline.qnn.compiler import OPTIMIZATION, Target, runtime_of
 from pipeline.qnn.readback import BinaryInfo, TensorInfo
-from pipeline.qnn.target import OPTIMIZATION, Target
 
 
 def differences(found: BinaryInfo, graphs: Sequence[Graph], target: Target, build_id: str) -> Iterator[str]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.documents import MAX_BYTES
+from pipeline.files.documents import MAX_BYTES
 from pipeline.recipe import Recipe
 from pipeline.source.locate import Source
 from pipeline.source.selection import CARD

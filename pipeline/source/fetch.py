@@ -8,11 +8,11 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.utils._http import default_client_factory
 
 from pipeline.errors import CouldNotFinish
-from pipeline.hashing import FileEntry, describe_files
+from pipeline.files.hashing import FileEntry, describe_files
 from pipeline.hub.client import NotOnHub, RemoteFile, hub_errors, list_tree, matches, resolve_revision
-from pipeline.source.configs import require_file
+from pipeline.mnn.configs import require_file
 from pipeline.source.selection import CARD, select_files
-from pipeline.units import format_size
+from pipeline.wording import format_size
 
 PATIENCE = 5.0
 

@@ -13,7 +13,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 from transformers.integrations.gguf.reader import GGML_BLOCK, GgufHeader, read_gguf_metadata
 
 from pipeline.errors import BadInput
-from pipeline.source.configs import unsupported
+from pipeline.mnn.configs import unsupported
 from pipeline.source.selection import checkpoint_refusal, split_gguf
 
 ROPE_FACTORS, HEAD, EMBEDDING = "rope_freqs.weight", "output.weight", "token_embd.weight"

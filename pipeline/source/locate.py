@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline.cache import Cache, digest
 from pipeline.errors import BadInput, CouldNotFinish
-from pipeline.hashing import FileEntry, describe_files
-from pipeline.pack.manifest import Pairing, is_safe_path
+from pipeline.files.hashing import FileEntry, describe_files
+from pipeline.files.paths import is_safe_path, user_path
+from pipeline.jobs.cache import Cache, digest
+from pipeline.mnn.configs import require_file
+from pipeline.pack.manifest import Pairing
 from pipeline.pack.tree import LocalTree, compare
-from pipeline.recipe import Origin, user_path
-from pipeline.source.configs import require_file
+from pipeline.recipe import Origin
 from pipeline.source.selection import (
     CARD,
     COMPANIONS,

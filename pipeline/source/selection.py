@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.architecture import FAMILIES
-from pipeline.documents import read_json
 from pipeline.errors import BadInput
-from pipeline.pack.manifest import is_safe_path
-from pipeline.source.configs import CONFIG, DEFAULT_NAMES, Configs, describe_family, require_file, unsupported
+from pipeline.files.documents import read_json
+from pipeline.files.paths import is_safe_path
+from pipeline.mnn.configs import CONFIG, DEFAULT_NAMES, Configs, describe_family, require_file, unsupported
 
 MNN, TRANSFORMERS, GGUF = "mnn", "transformers", "gguf"
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -7,10 +7,10 @@ import numpy as np
 
 from pipeline.chips import CHIPS
 from pipeline.errors import BadInput
+from pipeline.jobs.workers import Crashed, Workers
+from pipeline.qnn.compiler import Target
 from pipeline.qnn.htp import Context
 from pipeline.qnn.readback import read_binary
-from pipeline.qnn.target import Target
-from pipeline.workers import Crashed, Workers
 
 
 def emulate(libraries, binaries):

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from pipeline.chips import Chip
 from pipeline.qnn import abi
+from pipeline.qnn.compiler import Target
 from pipeline.qnn.htp import Context
 from pipeline.qnn.library import SYSTEM, Library
-from pipeline.qnn.target import Target
 from tests.standins.sdk import CALLS, FAULT
 
 GRAPH_KEYS = {

@@ -1,0 +1,1 @@
+"""`npupack manifest`: write the manifest of a pack that already exists."""

@@ -1,1 +1,0 @@
-"""Conversions between checkpoints and MNN models. The only package that touches llmexport."""

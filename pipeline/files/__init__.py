@@ -1,0 +1,1 @@
+"""Reading and writing files safely: atomic writes, hashes, JSON documents and paths."""

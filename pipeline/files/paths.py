@@ -1,0 +1,23 @@
+"""Paths: where npupack's own data lies, and what a path from a user or a document may be."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent
+
+# A wheel carries them inside the package; a checkout keeps them at its top.
+DATA = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parent
+
+# The text that the numerical check and the run on a phone use.
+PASSAGE = PACKAGE / "passage.txt"
+
+
+def is_safe_path(path: str) -> bool:
+    """Whether `path` stays inside the folder it is relative to, on every system."""
+    plain = path.isprintable() and "\\" not in path and ":" not in path
+    return plain and all(step not in ("", ".", "..") for step in path.split("/"))
+
+
+def user_path(text: str | Path) -> Path:
+    """With a leading ~ expanded. Path.expanduser raises for a name such as ~draft."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -1,0 +1,1 @@
+"""`npupack inspect`: what a context binary or a pack really holds, whoever built it."""

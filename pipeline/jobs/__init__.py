@@ -1,0 +1,1 @@
+"""Run a graph of jobs in worker processes, with a cache in front. It knows nothing of models."""

@@ -1,0 +1,112 @@
+"""The two JSON files of an MNN download: which files they name, and what they rule out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.architecture import FAMILIES
+from pipeline.errors import BadInput
+from pipeline.files.documents import read_json
+from pipeline.files.hashing import is_lfs_pointer
+from pipeline.files.paths import is_safe_path
+
+CONFIG = "config.json"
+DEFAULT_NAMES = {
+    "llm_config": "llm_config.json",
+    "llm_model": "llm.mnn",
+    "llm_weight": "llm.mnn.weight",
+    "tokenizer_file": "tokenizer.txt",
+    "embedding_file": "embeddings_bf16.bin",
+    "context_file": "context.json",
+}
+RULED_OUT = {
+    "is_visual": "it is a vision model",
+    "is_mrope": "it uses multimodal rotary positions",
+    "is_audio": "it is an audio model",
+    "has_talker": "it is a speech model",
+    "ple_embed_file": "it has per-layer embeddings",
+    "speculative_type": "it comes with a draft model for speculative decoding",
+}
+
+
+def unsupported(place: object, reason: str) -> BadInput:
+    """The error for a model that a pack would not compute exactly."""
+    return BadInput(
+        f"{place} is not supported: {reason}. npupack builds dense {', '.join(FAMILIES)} text models "
+        "with full attention; choose one of those."
+    )
+
+
+def require_file(path: Path) -> Path:
+    """The path of a file that is really there."""
+    if not path.is_file():
+        raise BadInput(f"{path} is missing. Download the whole model again.")
+    if is_lfs_pointer(path):
+        raise BadInput(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    if not path.stat().st_size:
+        raise BadInput(f"{path} is empty. Download it again.")
+    return path
+
+
+@dataclass(frozen=True)
+class Configs:
+    """config.json and llm_config.json. As in MNN, the second wins where both have a key."""
+
+    folder: Path
+    config: dict[str, Any]
+    llm_config: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Configs":
+        first = cls(folder, read_json(require_file(folder / CONFIG)), {})
+        return cls(folder, first.config, read_json(require_file(first.path("llm_config"))))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.llm_config.get(key, self.config.get(key, default))
+
+    def name(self, key: str) -> str:
+        """The name of one of the download's files."""
+        name = self.get(key, DEFAULT_NAMES[key])
+        if not isinstance(name, str) or not is_safe_path(name):
+            raise BadInput(f"{self.folder / CONFIG}: {key} must name a file inside the folder, not {name!r}.")
+        return name
+
+    def path(self, key: str) -> Path:
+        return self.folder / self.name(key)
+
+    @property
+    def tie(self) -> dict[str, Any]:
+        """`tie_embeddings` in its newer form; empty when the embeddings are a bf16 file."""
+        tie = self.get("tie_embeddings") or {}
+        if isinstance(tie, list):
+            keys = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit", "quant_block")
+            tie = {**dict(zip(keys, tie, strict=False)), "alpha_dtype": "fp16" if any(tie[5:]) else "fp32"}
+        numbers = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit")
+        if tie and not (
+            isinstance(tie, dict) and all(type(tie.get(n)) is int and tie[n] >= 0 for n in numbers)
+        ):
+            raise BadInput(
+                f"{self.path('llm_config')}: tie_embeddings is malformed. Download the file again."
+            )
+        return tie
+
+    def file_names(self) -> list[str]:
+        """The files that a build or MNN's runtime needs."""
+        keys = ["llm_config", "llm_model", "llm_weight", "tokenizer_file"]
+        keys += [] if self.tie.get("weight_offset") else ["embedding_file"]
+        return sorted({CONFIG, *map(self.name, keys)})
+
+    def reason_to_refuse(self) -> str | None:
+        """Why the model is not supported, as far as these two files tell."""
+        family, window = self.get("model_type"), self.get("sliding_window")
+        reasons = [reason for key, reason in RULED_OUT.items() if self.get(key)]
+        if self.get("attention_type", "full") != "full" or window:
+            reasons.append("it uses sliding-window attention")
+        if family is not None and family not in FAMILIES:
+            reasons.append(describe_family(family))
+        return "; ".join(reasons) or None
+
+
+def describe_family(family: object) -> str:
+    """Why a model type is not supported."""
+    return f"it is a mixture of experts ({family})" if "moe" in str(family) else f"its model type is {family}"

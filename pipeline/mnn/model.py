@@ -1,0 +1,167 @@
+"""An MNN download as a model: its shape, and its tensors by their Transformers names."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from pipeline import architecture as names
+from pipeline.architecture import Architecture
+from pipeline.errors import BadInput
+from pipeline.graph.ir import Array
+from pipeline.graph.parts import Part
+from pipeline.mnn.configs import Configs, require_file, unsupported
+from pipeline.mnn.decoder_tensors import Layout
+from pipeline.mnn.embedding import read_embedding
+from pipeline.mnn.flat import DAMAGE
+from pipeline.mnn.net import Net
+from pipeline.mnn.records import Records, Unsupported
+from pipeline.mnn.schema import OpType
+from pipeline.mnn.weights import Matrix
+
+MAX_GRAPH_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """Some or all of a model's linears and norms."""
+
+    linears: dict[str, Matrix]
+    norms: dict[str, Array]
+
+    def of(self, part: Part) -> "Tensors":
+        """Those that one part computes with."""
+        own = (names.HEAD, names.FINAL_NORM) if part.is_head else names.in_layer(part.index, "")
+        return Tensors(
+            {name: matrix for name, matrix in self.linears.items() if name.startswith(own)},
+            {name: gamma for name, gamma in self.norms.items() if name.startswith(own)},
+        )
+
+    def digests(self) -> dict[str, str]:
+        linears = {name: matrix.digest() for name, matrix in self.linears.items()}
+        return linears | {name: hashlib.sha256(gamma.data).hexdigest() for name, gamma in self.norms.items()}
+
+    def loaded(self) -> "Tensors":
+        """The same, holding their bytes instead of paths."""
+        return replace(self, linears={name: matrix.loaded() for name, matrix in self.linears.items()})
+
+
+@dataclass(frozen=True)
+class Model:
+    """The weights stay on disk until they are decoded."""
+
+    configs: Configs
+    arch: Architecture
+    tensors: Tensors
+    embedding: Matrix
+    frequencies: Array
+
+    @property
+    def tied(self) -> bool:
+        return self.embedding.data == self.tensors.linears[names.HEAD].data
+
+    def embed(self, tokens: Iterable[int]) -> Array:
+        """One float32 row per token."""
+        return np.concatenate([self.embedding.decode(token, token + 1) for token in tokens])
+
+
+def read_model(folder: Path) -> Model:
+    """Read a download from its own files alone, refusing whatever a pack would not compute exactly."""
+    configs = Configs.read(folder)
+    if reason := configs.reason_to_refuse():
+        raise unsupported(folder, reason)
+    for name in configs.file_names():
+        require_file(folder / name)
+    graph = configs.path("llm_model")
+    if graph.stat().st_size > MAX_GRAPH_BYTES:
+        raise unsupported(
+            folder, f"{graph.name} is over {MAX_GRAPH_BYTES >> 20} MiB, so its weights are inline"
+        )
+    try:
+        layout = Layout(Net(graph.read_bytes()), Records(configs.path("llm_weight"))).read()
+        arch = _architecture(configs, layout)
+    except Unsupported as reason:
+        raise unsupported(folder, str(reason)) from None
+    except DAMAGE:
+        raise BadInput(
+            f"{graph} is truncated, damaged or not an MNN language model. Download it again."
+        ) from None
+    embedding = read_embedding(configs, layout.linears[names.HEAD])
+    return Model(configs, arch, Tensors(layout.linears, layout.norms), embedding, layout.frequencies)
+
+
+def _architecture(configs: Configs, layout: Layout) -> Architecture:
+    linears, head_dim = layout.linears, 2 * len(layout.frequencies)
+    q, k, gate = (linears[names.in_layer(0, name)] for name in (names.Q, names.K, names.GATE))
+    if len(layout.epsilons) != 1 or not 0 < min(layout.epsilons) < 1:
+        raise Unsupported(f"its norms need one positive epsilon, and have {sorted(layout.epsilons)}")
+    if not head_dim or q.rows % head_dim or k.rows % head_dim or q.rows % k.rows:
+        raise Unsupported("its rotary embedding does not span whole heads")
+    has_head_norms = names.in_layer(0, names.Q_NORM) in layout.norms
+    qwen2_bias = q.bias is not None and linears[names.in_layer(0, names.O)].bias is None
+    arch = Architecture(
+        family="qwen3" if has_head_norms else "qwen2" if qwen2_bias else "llama",
+        layers=layout.layers,
+        hidden=q.columns,
+        heads=q.rows // head_dim,
+        kv_heads=k.rows // head_dim,
+        head_dim=head_dim,
+        intermediate=gate.rows,
+        vocabulary=linears[names.HEAD].rows,
+        eps=float(f"{min(layout.epsilons):.6g}"),
+    )
+    for name, (_, columns) in arch.layer_shapes.items():
+        if columns % 4:
+            raise Unsupported(
+                f"{name} has {columns} inputs, and compiles wrongly unless that is a multiple of 4"
+            )
+    _require_shapes(arch, layout)
+    _require_agreement(arch, configs, layout.net)
+    return arch
+
+
+def _require_shapes(arch: Architecture, layout: Layout) -> None:
+    """The graph has exactly the tensors of this architecture."""
+    per_layer = {**arch.layer_shapes, names.INPUT_NORM: (arch.hidden,), names.MLP_NORM: (arch.hidden,)}
+    if arch.family == "qwen3":
+        per_layer |= dict.fromkeys((names.Q_NORM, names.K_NORM), (arch.head_dim,))
+    expected = {
+        names.in_layer(i, name): shape for i in range(arch.layers) for name, shape in per_layer.items()
+    }
+    expected |= {names.HEAD: (arch.vocabulary, arch.hidden), names.FINAL_NORM: (arch.hidden,)}
+    found = {name: (matrix.rows, matrix.columns) for name, matrix in layout.linears.items()}
+    found |= {name: gamma.shape for name, gamma in layout.norms.items()}
+    for name in sorted(expected.keys() | found.keys()):
+        if expected.get(name) != found.get(name):
+            raise Unsupported(
+                f"{name} has shape {found.get(name)} where its decoder has {expected.get(name)}"
+            )
+    biased = {name for name, matrix in layout.linears.items() if matrix.bias is not None}
+    allowed = [
+        {names.in_layer(i, name) for i in range(arch.layers) for name in group}
+        for group in names.BIASES[arch.family]
+    ]
+    if biased not in allowed:
+        odd = min((biased ^ group for group in allowed), key=len)
+        raise Unsupported(f"the bias of {min(odd)} does not fit a {arch.family} decoder")
+
+
+def _require_agreement(arch: Architecture, configs: Configs, net: Net) -> None:
+    """Whatever else the download says of its heads agrees with the shape that was recovered."""
+    if configs.get("hidden_size") != arch.hidden:
+        raise BadInput(
+            f"{configs.path('llm_config')} gives hidden_size {configs.get('hidden_size')}, and the weights "
+            f"have {arch.hidden}. The files are from different models: download them again."
+        )
+    cache_shape = configs.get("key_value_shape")
+    stated = [cache_shape[-1]] if isinstance(cache_shape, list) and cache_shape else []
+    stated += [op.params.scalar(slot) for op in net.of_kind(OpType.ROPE) for slot in (0, 3)]
+    if any(size not in (0, arch.head_dim) for size in stated):
+        raise Unsupported("its rotary embedding covers only part of each head")
+    scales = [configs.get("attn_scale"), *(op.params.scalar(6, "f") for op in net.of_kind(OpType.ATTENTION))]
+    for scale in filter(None, scales):
+        if not isinstance(scale, float) or not math.isclose(scale, arch.head_dim**-0.5, rel_tol=1e-4):
+            raise Unsupported(f"it scales attention by {scale} instead of 1 / sqrt({arch.head_dim})")

@@ -1,0 +1,121 @@
+"""MNN's own CPU runtime on a download: the one witness that does not go through npupack's reader.
+
+MNN crashes on what it cannot load, so each call forks the worker that makes it.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline import architecture as names
+from pipeline.errors import BadInput, CouldNotFinish
+from pipeline.files.atomic import scratch
+from pipeline.files.documents import dump_json
+from pipeline.files.paths import PASSAGE
+from pipeline.graph.ir import Array
+from pipeline.jobs.workers import Crashed, Workers
+from pipeline.mnn.configs import DEFAULT_NAMES
+from pipeline.mnn.decoder_tensors import linear_ops
+from pipeline.mnn.model import Model
+from pipeline.mnn.net import Net, Op
+from pipeline.mnn.schema import OpType
+
+
+def _open(model: Model, graph: bytes | bytearray, folder: Path) -> Any:
+    """MNN's `Llm` on the download's files and this graph, computing in float32 on one thread."""
+    import MNN.llm
+
+    configs = model.configs
+    own = {"llm_model": "llm.mnn", "precision": "high", "memory": "high", "thread_num": 1}
+    files = {
+        key: f"download/{configs.name(key)}" for key in ("llm_weight", "tokenizer_file", "embedding_file")
+    }
+    kept = ("hidden_size", "layer_nums", "attention_mask", "key_value_shape", "tie_embeddings")
+    (folder / "download").symlink_to(configs.folder.absolute())
+    (folder / "llm.mnn").write_bytes(graph)
+    (folder / DEFAULT_NAMES["llm_config"]).write_bytes(
+        dump_json({k: configs.get(k) for k in kept if configs.get(k)})
+    )
+    (folder / "config.json").write_bytes(dump_json(own | files))
+    os.chdir(folder)
+    llm = MNN.llm.create("./config.json")
+    llm.load()
+    return llm
+
+
+def _tokenize(model: Model, folder: Path) -> list[int]:
+    # MNN loads the tokenizer before it looks at the graph, so an empty graph will do.
+    return _open(model, bytes(64), folder).tokenizer_encode(PASSAGE.read_text(encoding="utf-8"))
+
+
+def tokenize_passage(model: Model, work: Path) -> list[int]:
+    """The passage, by the download's own tokenizer."""
+    try:
+        with scratch(work) as folder:
+            tokens = Workers("fork").run("MNN's tokenizer", _tokenize, model, folder, time_limit=120)
+    except Crashed:
+        tokens = []
+    if not tokens or not 0 <= min(tokens) <= max(tokens) < model.arch.vocabulary:
+        raise BadInput(
+            f"{model.configs.path('tokenizer_file')} is damaged or from another model. Download it again."
+        )
+    return list(tokens)
+
+
+def why_not_runnable(model: Model) -> str | None:
+    """Why the pinned MNN cannot load this download."""
+    fused = Net(model.configs.path("llm_model").read_bytes()).of_kind(OpType.FUSED_LINEAR)
+    return "the download has FusedLinear ops, which no MNN release on PyPI loads" if fused else None
+
+
+def window_input(model: Model, tokens: Sequence[int], layers: range) -> Array:
+    """What `run_window` feeds to the first of these layers."""
+    return model.embed(tokens) * (2 if layers.start else 1)
+
+
+def run_window(model: Model, tokens: Sequence[int], layers: range, work: Path, *, head: bool) -> Array:
+    """MNN's logits for the last token, or without `head` the final norm's output, from only these layers.
+
+    MNN holds all weights in float32, too much for a large model. So a copy of the graph is rewired,
+    and MNN drops the layers that the logits no longer depend on.
+    """
+    graph = bytearray(model.configs.path("llm_model").read_bytes())
+    net = Net(graph)
+    linears = linear_ops(net)
+
+    def sum_after(layer: int, projection: str) -> Op:
+        """The op that adds a projection's result to the residual stream."""
+        return net.after(linears[names.in_layer(layer, projection)][0].outputs[0])[0]
+
+    sum_after(model.arch.layers - 1, names.DOWN).inputs[:] = sum_after(layers[-1], names.DOWN).inputs
+    if layers.start:
+        # The sum that feeds the window becomes the embeddings plus themselves.
+        first_output = linears[names.in_layer(0, names.O)][0]
+        embeddings = next(t for t in sum_after(0, names.O).inputs if net.before(t) is not first_output)
+        sum_after(layers.start - 1, names.DOWN).inputs[:] = embeddings
+    width = model.arch.vocabulary if head else model.arch.hidden
+    if not head:
+        lm_head = linears[names.HEAD][0]
+        (op,) = net.consumers[int(lm_head.outputs[0])]
+        op.inputs[0] = lm_head.inputs[0]
+        while op.kind != OpType.RESHAPE:
+            (op,) = net.consumers[int(op.outputs[0])]
+        op.params.array(0)[-1] = width
+    with scratch(work) as folder:
+        return Workers("fork").run("MNN's CPU runtime", _forward, model, graph, tokens, folder)[None, -width:]
+
+
+def _forward(model: Model, graph: bytearray, tokens: Sequence[int], folder: Path) -> Array:
+    llm = _open(model, graph, folder)
+    if llm.context.status.name != "RUNNING":
+        raise CouldNotFinish(
+            f"MNN's own runtime cannot load {model.configs.path('llm_model')}. Download it again."
+        )
+    logits = llm.forward(list(tokens))
+    result = np.array(logits.read(), np.float32).ravel()
+    # MNN crashes if the model is freed before its logits.
+    del logits
+    return result

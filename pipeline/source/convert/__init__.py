@@ -1,0 +1,1 @@
+"""Conversions between checkpoints, GGUF files and MNN models. The only package that imports llmexport."""
