@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from pipeline import architecture as names
 from pipeline.architecture import Architecture
-from pipeline.build import tasks
+from pipeline.build.conversion import convert_source
 from pipeline.files.atomic import new_folder, scratch
 from pipeline.jobs.workers import Workers
 from pipeline.recipe import Origin, load_recipe
@@ -50,7 +50,7 @@ def download(name: str, work: Path) -> Path:
             )
             Workers().run(
                 "llmexport",
-                tasks.convert,
+                convert_source,
                 locate(Origin(path=checkpoint), print),
                 FOUR_BITS,
                 draft,

@@ -8,7 +8,7 @@ from pipeline import architecture as names
 from pipeline.check import passage
 from pipeline.cli.main import main
 from pipeline.graph.decoder import Decoder
-from pipeline.mnn.decoder_tensors import Layout
+from pipeline.mnn.decoder_tensors import DecoderTensors
 
 
 def norm_before_transposing(patch):
@@ -24,14 +24,14 @@ def norm_before_transposing(patch):
 
 
 def reader_swaps_norms(patch):
-    read = Layout.read
+    read = DecoderTensors.read
 
     def swapping(self):
         norms, (q, k) = read(self).norms, (names.in_layer(1, name) for name in (names.Q_NORM, names.K_NORM))
         norms[q], norms[k] = norms[k], norms[q]
         return self
 
-    patch(Layout, "read", swapping)
+    patch(DecoderTensors, "read", swapping)
 
 
 def every_layer_is_large(patch):

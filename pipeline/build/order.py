@@ -8,7 +8,7 @@ from pipeline.build import costs
 from pipeline.build.checking import Checking
 from pipeline.build.chip_folder import chip_folder
 from pipeline.build.compiling import Compiling
-from pipeline.build.download import as_download
+from pipeline.build.conversion import as_download
 from pipeline.build.runner import Runner, job_key
 from pipeline.build.scheduler import Job
 from pipeline.chips import Chip

@@ -16,13 +16,11 @@ from pipeline.chips import Chip
 from pipeline.graph.decoder import part_graphs
 from pipeline.graph.ir import Graph
 from pipeline.graph.parts import Part
-from pipeline.mnn.model import Model, Tensors, read_model
+from pipeline.mnn.model import Model, Tensors
 from pipeline.mnn.runtime import tokenize_passage
 from pipeline.qnn.compile import Compilation
 from pipeline.qnn.compiler import Compiler, Target
-from pipeline.settings import Quantization, Settings
-from pipeline.source.locate import Source
-from pipeline.source.selection import GGUF, MNN
+from pipeline.settings import Settings
 
 BINARY, SAMPLE = "graph.bin", "sample.npz"
 
@@ -59,30 +57,6 @@ def compile_part(spec: PartSpec, chips: Sequence[Chip], compiler: Compiler, out:
         (out / chip.name).mkdir()
         results[chip.name] = asdict(compilation.write(spec.target(chip), out / chip.name / BINARY))
     return results
-
-
-def convert(source: Source, quantization: Quantization, out: Path, work: Path) -> dict[str, float]:
-    """Any source to an MNN model, through llmexport, held to the source's logits."""
-    from pipeline.check.conversion import Original
-    from pipeline.source.convert.checkpoint import write_checkpoint
-    from pipeline.source.convert.exporter import run_llmexport
-    from pipeline.source.convert.staging import stage_checkpoint
-
-    checkpoint = work / "checkpoint"
-    checkpoint.mkdir()
-    shown_as = source.folder / source.names[0] if source.kind == GGUF else source.folder
-    if source.kind == MNN:
-        write_checkpoint(read_model(source.folder), checkpoint)
-    elif source.kind == GGUF:
-        from pipeline.source.convert.gguf import gguf_to_checkpoint
-
-        gguf_to_checkpoint(shown_as, checkpoint)
-    else:
-        stage_checkpoint(source, checkpoint)
-    original = Original(checkpoint, shown_as)
-    run_llmexport(checkpoint, original.frequencies, quantization, out)
-    converted = read_model(out)
-    return original.hold(converted, tokenize_passage(converted, work))
 
 
 def check_on_host(model: Model, settings: Settings, out: Path, work: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ def command(source: str, out: Path) -> None:
     SOURCE is a folder or owner/repo[@revision].
     """
     require_extra()
-    from pipeline.build.stages import dequantize
+    from pipeline.build.conversion import dequantize
 
     dequantize(source, out, say)
     click.echo(f"Wrote a Transformers checkpoint to {out}")

@@ -18,7 +18,7 @@ def command(source: str, out: Path, as_json: bool) -> None:
     SOURCE is a folder, a .gguf file or owner/repo[@revision]. The result is held to its logits.
     """
     require_extra()
-    from pipeline.build.stages import export
+    from pipeline.build.conversion import export
     from pipeline.build.summary import describe_loss
 
     figures = export(source, out, say)

@@ -39,7 +39,7 @@ def linear_ops(net: Net) -> dict[str, tuple[Op, Table]]:
 
 
 @dataclass
-class Layout:
+class DecoderTensors:
     """The tensors of a graph. Reading them accounts for every norm and every float constant."""
 
     net: Net
@@ -51,7 +51,7 @@ class Layout:
     layers: int = 0
     _used: set[Op] = field(default_factory=set)
 
-    def read(self) -> "Layout":
+    def read(self) -> "DecoderTensors":
         self._refuse_other_ops()
         ops = linear_ops(self.net)
         self.linears = {name: self.records.linear(name, table) for name, (_, table) in ops.items()}

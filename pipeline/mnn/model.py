@@ -14,7 +14,7 @@ from pipeline.errors import BadInput
 from pipeline.graph.ir import Array
 from pipeline.graph.parts import Part
 from pipeline.mnn.configs import Configs, require_file, unsupported
-from pipeline.mnn.decoder_tensors import Layout
+from pipeline.mnn.decoder_tensors import DecoderTensors
 from pipeline.mnn.embedding import read_embedding
 from pipeline.mnn.flat import DAMAGE
 from pipeline.mnn.net import Net
@@ -81,49 +81,49 @@ def read_model(folder: Path) -> Model:
             folder, f"{graph.name} is over {MAX_GRAPH_BYTES >> 20} MiB, so its weights are inline"
         )
     try:
-        layout = Layout(Net(graph.read_bytes()), Records(configs.path("llm_weight"))).read()
-        arch = _architecture(configs, layout)
+        decoder = DecoderTensors(Net(graph.read_bytes()), Records(configs.path("llm_weight"))).read()
+        arch = _architecture(configs, decoder)
     except Unsupported as reason:
         raise unsupported(folder, str(reason)) from None
     except DAMAGE:
         raise BadInput(
             f"{graph} is truncated, damaged or not an MNN language model. Download it again."
         ) from None
-    embedding = read_embedding(configs, layout.linears[names.HEAD])
-    return Model(configs, arch, Tensors(layout.linears, layout.norms), embedding, layout.frequencies)
+    embedding = read_embedding(configs, decoder.linears[names.HEAD])
+    return Model(configs, arch, Tensors(decoder.linears, decoder.norms), embedding, decoder.frequencies)
 
 
-def _architecture(configs: Configs, layout: Layout) -> Architecture:
-    linears, head_dim = layout.linears, 2 * len(layout.frequencies)
+def _architecture(configs: Configs, decoder: DecoderTensors) -> Architecture:
+    linears, head_dim = decoder.linears, 2 * len(decoder.frequencies)
     q, k, gate = (linears[names.in_layer(0, name)] for name in (names.Q, names.K, names.GATE))
-    if len(layout.epsilons) != 1 or not 0 < min(layout.epsilons) < 1:
-        raise Unsupported(f"its norms need one positive epsilon, and have {sorted(layout.epsilons)}")
+    if len(decoder.epsilons) != 1 or not 0 < min(decoder.epsilons) < 1:
+        raise Unsupported(f"its norms need one positive epsilon, and have {sorted(decoder.epsilons)}")
     if not head_dim or q.rows % head_dim or k.rows % head_dim or q.rows % k.rows:
         raise Unsupported("its rotary embedding does not span whole heads")
-    has_head_norms = names.in_layer(0, names.Q_NORM) in layout.norms
+    has_head_norms = names.in_layer(0, names.Q_NORM) in decoder.norms
     qwen2_bias = q.bias is not None and linears[names.in_layer(0, names.O)].bias is None
     arch = Architecture(
         family="qwen3" if has_head_norms else "qwen2" if qwen2_bias else "llama",
-        layers=layout.layers,
+        layers=decoder.layers,
         hidden=q.columns,
         heads=q.rows // head_dim,
         kv_heads=k.rows // head_dim,
         head_dim=head_dim,
         intermediate=gate.rows,
         vocabulary=linears[names.HEAD].rows,
-        eps=float(f"{min(layout.epsilons):.6g}"),
+        eps=float(f"{min(decoder.epsilons):.6g}"),
     )
     for name, (_, columns) in arch.layer_shapes.items():
         if columns % 4:
             raise Unsupported(
                 f"{name} has {columns} inputs, and compiles wrongly unless that is a multiple of 4"
             )
-    _require_shapes(arch, layout)
-    _require_agreement(arch, configs, layout.net)
+    _require_shapes(arch, decoder)
+    _require_agreement(arch, configs, decoder.net)
     return arch
 
 
-def _require_shapes(arch: Architecture, layout: Layout) -> None:
+def _require_shapes(arch: Architecture, decoder: DecoderTensors) -> None:
     """The graph has exactly the tensors of this architecture."""
     per_layer = {**arch.layer_shapes, names.INPUT_NORM: (arch.hidden,), names.MLP_NORM: (arch.hidden,)}
     if arch.family == "qwen3":
@@ -132,14 +132,14 @@ def _require_shapes(arch: Architecture, layout: Layout) -> None:
         names.in_layer(i, name): shape for i in range(arch.layers) for name, shape in per_layer.items()
     }
     expected |= {names.HEAD: (arch.vocabulary, arch.hidden), names.FINAL_NORM: (arch.hidden,)}
-    found = {name: (matrix.rows, matrix.columns) for name, matrix in layout.linears.items()}
-    found |= {name: gamma.shape for name, gamma in layout.norms.items()}
+    found = {name: (matrix.rows, matrix.columns) for name, matrix in decoder.linears.items()}
+    found |= {name: gamma.shape for name, gamma in decoder.norms.items()}
     for name in sorted(expected.keys() | found.keys()):
         if expected.get(name) != found.get(name):
             raise Unsupported(
                 f"{name} has shape {found.get(name)} where its decoder has {expected.get(name)}"
             )
-    biased = {name for name, matrix in layout.linears.items() if matrix.bias is not None}
+    biased = {name for name, matrix in decoder.linears.items() if matrix.bias is not None}
     allowed = [
         {names.in_layer(i, name) for i in range(arch.layers) for name in group}
         for group in names.BIASES[arch.family]
