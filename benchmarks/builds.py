@@ -10,7 +10,7 @@ import pytest
 from benchmarks import graphs, jobs, models
 from benchmarks.measure import Measured, measure
 from pipeline.build import tasks
-from pipeline.jobs.machine import usable_cores
+from pipeline.files.cores import usable_cores
 from pipeline.mnn.model import read_model
 from pipeline.wording import format_size
 from tests.packs import edit_manifest

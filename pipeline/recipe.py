@@ -12,7 +12,7 @@ from pipeline.chips import CHIPS, UNSUPPORTED_SOCS
 from pipeline.errors import BadInput, suggest
 from pipeline.files.documents import schema_problems
 from pipeline.files.hashing import FileEntry
-from pipeline.files.paths import DATA, user_path
+from pipeline.files.paths import DATA, names_a_repository, user_path
 from pipeline.settings import Quantization, Settings
 
 RECIPE_VERSION = 1
@@ -62,10 +62,7 @@ def parse_origin(text: str) -> Origin:
     path = user_path(text)
     if text and path.exists():
         return Origin(path=path.absolute())
-    name, at, _ = text.partition("@")
-    looks_local = name.count("/") != 1 or name.startswith((".", "/", "~")) or name.lower().endswith(".gguf")
-    # A mistyped path is not sent to the Hub as a repository's name.
-    if looks_local or (not at and path.parent.is_dir()):
+    if not names_a_repository(text):
         raise BadInput(f"{text!r} does not exist. Name a folder, a .gguf file or owner/repo@revision.")
     from pipeline.hub.client import split_ref
 

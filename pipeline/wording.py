@@ -1,5 +1,7 @@
 """Values as people read them: sizes, and text that came from outside."""
 
+import sys
+
 
 def format_size(size: float) -> str:
     """A byte count in decimal units, such as "1.75 GB"."""
@@ -12,3 +14,8 @@ def format_size(size: float) -> str:
 def printable(text: str) -> str:
     """Text with its control characters spelled out, since file names and manifests are untrusted."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def say_on_stderr(message: str) -> None:
+    """One line for the user, beside a command's report."""
+    print(printable(message), file=sys.stderr)

@@ -100,9 +100,9 @@ def test_several_packs_and_all_chips_are_one_plan(tmp_path):
 def test_a_damaged_chip_is_rebuilt_and_the_users_own_files_stay(tmp_path):
     pack = build(QWEN3, tmp_path, chip="v75,v81")
     (pack / "notes.txt").write_text("mine")
+    (pack / "v75/qnn/notes.txt").write_text("mine too")
     before = read_files(tmp_path)
     (pack / "v75/qnn/graph1.bin").write_bytes(b"damaged")
-    (pack / "v75/qnn/graph9.bin").write_bytes(b"stale")
     build(QWEN3, tmp_path)
     assert read_files(tmp_path) == before
 

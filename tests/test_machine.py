@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from pipeline.files import cores
 from pipeline.jobs import machine
 from tests.packs import write_files
 
@@ -34,8 +35,8 @@ V1 = "5:memory:/docker/x\n4:cpu,cpuacct:/docker/x\n"
 )
 def test_default_jobs(membership, files, jobs, tmp_path, monkeypatch):
     write_files(tmp_path, {"self": membership, **files})
-    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "self")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GB))
     assert machine.default_jobs([3 * GB] + [2 * GB] * 20) == jobs

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import itertools
 import os
 import secrets
 import shutil
@@ -13,6 +14,8 @@ from pathlib import Path
 from pipeline.errors import BadInput
 
 SCRATCH_PREFIX = ".npupack-"
+DISPLACED = "displaced"
+KEPT = "_kept"
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -47,12 +50,32 @@ def scratch(parent: Path) -> Iterator[Path]:
     with locked(fresh):
         fresh.rename(folder)
         try:
-            for other in parent.glob(f"{SCRATCH_PREFIX}work-*"):
-                with suppress(OSError), locked(other, wait=False):
-                    shutil.rmtree(other)
+            recover(parent)
             yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                _clear(folder)
+
+
+def recover(parent: Path) -> None:
+    """Clear the working folders that killed processes left in `parent`, and put back what they displaced."""
+    for other in parent.glob(f"{SCRATCH_PREFIX}work-{'[0-9a-f]' * 16}"):
+        with suppress(OSError), locked(other, wait=False):
+            _clear(other)
+
+
+def _clear(work: Path) -> None:
+    for displaced in work.glob(f"{DISPLACED}/*"):
+        home = work.parent / displaced.name
+        displaced.rename(kept_folder(home) if home.exists() else home)
+    shutil.rmtree(work)
+
+
+def kept_folder(original: Path) -> Path:
+    """A free path for what must leave the folder `original`, but that npupack may not delete."""
+    (original.parent / KEPT).mkdir(exist_ok=True)
+    places = (original.parent / KEPT / f"{original.name}-{number}" for number in itertools.count(1))
+    return next(place for place in places if not place.exists())
 
 
 @contextmanager
@@ -69,7 +92,7 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 
 def swap_in(draft: Path, target: Path) -> None:
-    """Put the folder `draft`, which lies in a scratch folder, in the place of `target` in one step."""
+    """Put the folder `draft`, which lies in a scratch folder beside `target`, in its place in one step."""
     if not target.exists():
         draft.rename(target)
         return
@@ -80,9 +103,9 @@ def swap_in(draft: Path, target: Path) -> None:
     if rename and (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
         raise OSError(code, os.strerror(code), str(target))
     # Some file systems (NFS, for one) cannot exchange: the target is briefly absent, never partial.
-    old = target.rename(draft.with_name("replaced"))
-    try:
-        draft.rename(target)
-    except BaseException:
-        old.rename(target)
-        raise
+    # Until the draft is in place, the old one lies where `_clear` restores it, also after a kill.
+    work = target.parent / draft.relative_to(target.parent).parts[0]
+    (work / DISPLACED).mkdir(exist_ok=True)
+    old = target.rename(work / DISPLACED / target.name)
+    draft.rename(target)
+    old.rename(draft)

@@ -1,12 +1,15 @@
 """The sha256 and size of files, as manifests and recipes record them."""
 
 import hashlib
-import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
+from pipeline.files.cores import usable_cores
+from pipeline.files.paths import is_clutter
+
+T = TypeVar("T")
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -33,11 +36,15 @@ def git_blob_id(content: Path | bytes, algorithm: str = "sha1") -> str:
         return hashlib.file_digest(file, lambda: start).hexdigest()
 
 
-def sha256_files(paths: Iterable[Path]) -> dict[Path, str]:
-    """Hash on every core, largest file first so that no core is left with a long tail."""
+def in_parallel(work: Callable[[Path], T], paths: Iterable[Path]) -> dict[Path, T]:
+    """Read files on every usable core, the largest first so that no core is left with a long tail."""
     ordered = sorted(set(paths), key=lambda path: path.stat().st_size, reverse=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(ordered, pool.map(sha256_file, ordered), strict=True))
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return dict(zip(ordered, pool.map(work, ordered), strict=True))
+
+
+def sha256_files(paths: Iterable[Path]) -> dict[Path, str]:
+    return in_parallel(sha256_file, paths)
 
 
 def describe_files(root: Path, names: Iterable[str]) -> list[FileEntry]:
@@ -48,8 +55,9 @@ def describe_files(root: Path, names: Iterable[str]) -> list[FileEntry]:
 
 
 def list_files(root: Path) -> list[str]:
-    """Every file under `root`, as sorted relative paths. A link to a file counts as that file."""
-    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if not path.is_dir())
+    """Every file under `root` but clutter, as sorted relative paths. A link to a file counts as that file."""
+    found = (path.relative_to(root) for path in root.rglob("*") if not path.is_dir())
+    return sorted(path.as_posix() for path in found if not any(map(is_clutter, path.parts)))
 
 
 def is_lfs_pointer(path: Path) -> bool:

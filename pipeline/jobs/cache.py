@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from pipeline.files.atomic import locked, scratch
 from pipeline.files.hashing import FileEntry, describe_files, list_files
 
 RECORD = "entry.json"
+LOG_PREFIX = "npupack-job-"
 
 
 def cache_folder() -> Path:
@@ -46,6 +48,17 @@ class Usage:
     kind: str
     size: int
     last_used: float
+
+
+def _is_entry(place: Path) -> bool:
+    """NPUPACK_CACHE may name a folder that holds other things too. Ours has a key's name, or our seal."""
+    if place.is_symlink() or not place.is_dir():
+        return False
+    try:
+        seal, *content = json.loads((place / RECORD).read_bytes())
+        return bool(seal == digest(place.name, *content))
+    except (OSError, ValueError, TypeError):
+        return bool(re.fullmatch(r"[\w-]+-[0-9a-f]{64}", place.name))
 
 
 class Cache:
@@ -106,10 +119,9 @@ class Cache:
 
     def usage(self) -> list[Usage]:
         """All entries and kept logs, least recently used first. A key starts with its kind."""
-        found = [
-            Usage(log, "log", log.stat().st_size, log.stat().st_mtime) for log in self.root.glob("logs/*.log")
-        ]
-        for place in self.entries.iterdir():
+        logs = self.root.glob(f"logs/{LOG_PREFIX}*.log")
+        found = [Usage(log, "log", log.stat().st_size, log.stat().st_mtime) for log in logs]
+        for place in filter(_is_entry, self.entries.iterdir()):
             size = sum(path.stat().st_size for path in place.rglob("*") if path.is_file())
             found.append(Usage(place, place.name.partition("-")[0], size, place.stat().st_mtime))
         return sorted(found, key=lambda item: item.last_used)

@@ -1,20 +1,16 @@
 """What this machine, or the container in it, can take: cores, memory and disk."""
 
-import math
-import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
 
 import psutil
 
 from pipeline.errors import CouldNotFinish
+from pipeline.files.cores import group_limits, usable_cores
 from pipeline.wording import format_size
-
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def default_jobs(bytes_per_job: list[int]) -> int:
@@ -26,35 +22,9 @@ def default_jobs(bytes_per_job: list[int]) -> int:
     return cores
 
 
-def usable_cores() -> int:
-    quotas = [math.ceil(quota / period) for quota, period in _limits("", "cpu.max")]
-    quotas += [
-        math.ceil(quota / period) for quota, period in _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    ]
-    return min([len(os.sched_getaffinity(0)), *quotas])
-
-
 def usable_memory() -> int:
-    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    limits = [*group_limits("", "memory.max"), *group_limits("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
-
-
-def _limits(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files of our control group and those above it. Version 2 names no controller."""
-    lines = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []
-    for _, controllers, group in (line.split(":", 2) for line in lines):
-        if controller in controllers.split(","):
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                # An absent file, "max" and -1 all mean that there is no limit.
-                with suppress(OSError, ValueError):
-                    words = [
-                        w
-                        for name in names
-                        for w in (CGROUPS / controller / folder / name).read_text().split()
-                    ]
-                    if min(numbers := list(map(int, words))) > 0:
-                        yield numbers
 
 
 def require_disk(needs: Mapping[Path, float]) -> None:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.errors import CouldNotFinish, NpupackError
-from pipeline.jobs.cache import cache_folder
+from pipeline.jobs.cache import LOG_PREFIX, cache_folder
 
 T = TypeVar("T")
 TIME_LIMIT_VARIABLE = "NPUPACK_TIME_LIMIT"
@@ -62,7 +62,7 @@ class Workers:
         """The function's result. Its output goes to a log, which is kept if it could not finish."""
         logs = cache_folder() / "logs"
         logs.mkdir(parents=True, exist_ok=True)
-        handle, name = tempfile.mkstemp(".log", "", logs)
+        handle, name = tempfile.mkstemp(".log", LOG_PREFIX, logs)
         os.close(handle)
         log = Path(name)
         try:

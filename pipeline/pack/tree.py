@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +10,8 @@ from typing import Protocol
 from pipeline.errors import BadInput
 from pipeline.files.atomic import SCRATCH_PREFIX
 from pipeline.files.documents import MAX_BYTES
-from pipeline.files.hashing import LFS_POINTER, FileEntry, sha256_file
+from pipeline.files.hashing import LFS_POINTER, FileEntry, in_parallel, sha256_file
+from pipeline.files.paths import is_clutter
 from pipeline.pack.findings import Finding
 
 POINTER_FOUND = "a Git LFS pointer in place of the file; `git lfs pull` fetches the content"
@@ -54,12 +54,13 @@ class LocalTree:
         if not root.is_dir():
             raise BadInput(f"{root} is not a folder. Check the path.")
         self.root = root
-        self._hashes: dict[str, str | Unknown] = {}
+        self._hashes: dict[Path, str | Unknown] = {}
 
     def names(self, folder: str) -> list[str]:
         if not (self.root / folder).is_dir():
             return []
-        return sorted(p.name for p in (self.root / folder).iterdir() if not p.name.startswith(SCRATCH_PREFIX))
+        names = (path.name for path in (self.root / folder).iterdir())
+        return sorted(name for name in names if not name.startswith(SCRATCH_PREFIX) and not is_clutter(name))
 
     def files(self, folder: str, _above: frozenset[Path] = frozenset()) -> list[str]:
         above = _above | {(self.root / folder).resolve()}
@@ -85,21 +86,19 @@ class LocalTree:
             return file.read(MAX_BYTES + 1)
 
     def hashes(self, paths: Collection[str]) -> Mapping[str, str | Unknown]:
-        # Largest first, so that no core is left with a long tail.
-        new = sorted(set(paths) - self._hashes.keys(), key=lambda path: self.size(path) or 0, reverse=True)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self._hashes.update(zip(new, pool.map(self._hash, new), strict=True))
-        return {path: self._hashes[path] for path in paths}
+        self._hashes |= in_parallel(_hash, {self.root / path for path in paths} - self._hashes.keys())
+        return {path: self._hashes[self.root / path] for path in paths}
 
     def is_pointer(self, path: str) -> bool:
         small = 0 < (self.size(path) or 0) <= MAX_POINTER_BYTES
         return small and os.access(self.root / path, os.R_OK) and self.read(path).startswith(LFS_POINTER)
 
-    def _hash(self, path: str) -> str | Unknown:
-        try:
-            return sha256_file(self.root / path)
-        except OSError as error:
-            return Unknown(f"the file cannot be read: {error.strerror}")
+
+def _hash(path: Path) -> str | Unknown:
+    try:
+        return sha256_file(path)
+    except OSError as error:
+        return Unknown(f"the file cannot be read: {error.strerror}")
 
 
 def compare(tree: Tree, entries: Iterable[FileEntry], label: str = "") -> list[Finding]:
