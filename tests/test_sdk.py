@@ -114,8 +114,9 @@ def test_llm_mnn_follows_the_order_in_which_the_generator_wrote_the_graphs(
         (lambda sdk: (sdk / LIBRARIES / "libQnnModelDlc.so").unlink(), "libQnnModelDlc.so"),
         (lambda sdk: (sdk / GENERATOR).chmod(0o644), "chmod +x"),
         (lambda sdk: (sdk / "lib/onnxruntime_qnn.libs").unlink(), "cannot be loaded: libc++"),
-        # Only the label changes here. No library of another release is at hand.
-        (lambda sdk: relabel(sdk, "libQnnIr.so", "2.51"), "is QAIRT v2.51.0"),
+        # Only the label changes here. test_qairt_releases.py runs the libraries of other releases.
+        (lambda sdk: relabel(sdk, "libQnnIr.so", "2.52"), "is QAIRT v2.52.0"),
+        (lambda sdk: relabel(sdk, "libQnnIr.so", "2.51"), "(API 2.36), whose struct layouts"),
         (lambda sdk: relabel(sdk, "libQnnIr.so", "2.40"), "(API 2.36), whose struct layouts"),
     ],
 )

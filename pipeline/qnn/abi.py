@@ -30,6 +30,10 @@ RELEASES = {
     "2.40": ApiLayout(api_minors=(29, 30), soc_model_offset=4),
     "2.43": ApiLayout(api_minors=(32,), soc_model_offset=4),
     "2.47": ApiLayout(api_minors=(36,), soc_model_offset=8),
+    "2.48": ApiLayout(api_minors=(37,), soc_model_offset=8),
+    "2.49": ApiLayout(api_minors=(38,), soc_model_offset=4),
+    "2.50": ApiLayout(api_minors=(39,), soc_model_offset=8),
+    "2.51": ApiLayout(api_minors=(40,), soc_model_offset=8),
 }
 
 # Places in the function tables. Releases only ever append to them.

@@ -15,12 +15,14 @@ CXX_RUNTIME = "onnxruntime_qnn.libs"
 FAULT, CALLS = "STANDIN_SDK_FAULT", "STANDIN_SDK_CALLS"
 
 
-def make_sdk(root):
+def make_sdk(root, libraries=None):
+    """`libraries` is the folder of another wheel's libraries, in place of the installed one's."""
+    libraries = libraries or embedded_libraries()
     (root / LIBRARIES).mkdir(parents=True)
     for name in LINKED:
-        (root / LIBRARIES / name).symlink_to(embedded_libraries() / name)
+        (root / LIBRARIES / name).symlink_to(libraries / name)
     # The wheel's libraries look for their C++ runtime beside their own folder.
-    (root / "lib" / CXX_RUNTIME).symlink_to(embedded_libraries().with_name(CXX_RUNTIME))
+    (root / "lib" / CXX_RUNTIME).symlink_to(libraries.with_name(CXX_RUNTIME))
     # The wheel lacks this one. Its job, composing a DLC's graphs, is done by the generator below.
     (root / LIBRARIES / "libQnnModelDlc.so").write_text("stand-in")
     (root / "sdk.yaml").write_text("version: 1.2.3\nbuild_id: 'not the libraries'\n")
@@ -34,7 +36,7 @@ def make_sdk(root):
 
 
 def relabel(sdk, library, release):
-    """Replaces a library by a copy that gives another release, such as "2.51", in its build id."""
+    """Replaces a library by a copy that gives another release, such as "2.52", in its build id."""
     path = sdk / LIBRARIES / library
     content = path.read_bytes().replace(b"v2.47.", f"v{release}.".encode())
     path.unlink()

@@ -32,10 +32,14 @@ DLC_FUNCTIONS = {"systemDlcCreateFromFile": 8, "systemDlcComposeGraphs": 10}
 HANGING_CHILD = "import time; time.sleep(600)"
 
 
-class Interface(ctypes.Structure):
-    """Passed by value, so its size matters: QAIRT 2.47 has 72 functions."""
+def interface_of(backend):
+    """The backend's provider and functions. They are passed by value, so their number matters."""
+    functions = 72 if backend.provider.core.minor < 39 else 75
 
-    _fields_ = (("provider", abi.BackendProvider), ("functions", c_void_p * 72))
+    class Interface(ctypes.Structure):
+        _fields_ = (("provider", abi.BackendProvider), ("functions", c_void_p * functions))
+
+    return Interface.from_address(ctypes.addressof(backend.provider))
 
 
 def require(condition, message):
@@ -78,7 +82,7 @@ def compile_dlc(context, system, dlc, settings_of):
     backend, graphs, count = context.backend, POINTER(abi.GraphInfo)(), c_uint32()
     backend.places["graphSetConfig"] = 17
     handle = system.create("systemDlcCreateFromFile", None, os.fsencode(dlc))
-    interface = Interface.from_address(ctypes.addressof(backend.provider))
+    interface = interface_of(backend)
     system.call(
         "systemDlcComposeGraphs", handle, None, 0, backend.handle, context.handle, interface, 1,
         byref(graphs), byref(count),
