@@ -11,7 +11,7 @@ from pipeline.files.paths import PACKAGE
 
 COMMANDS = (
     "build", "dequantize", "export", "manifest", "check", "inspect", "audit", "publish", "rollback", "pull",
-    "list", "new", "device", "cache",
+    "list", "new", "device", "header", "cache",
 )  # fmt: skip
 INTERRUPTED = 130
 
