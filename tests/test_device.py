@@ -43,6 +43,15 @@ class Setup:
         self.edit(lambda manifest: manifest["chips"]["v75"]["build"]["settings"].update(history=tokens))
         self.phone.set(history=tokens)
 
+    def layout(self, name, program=True):
+        config = json.dumps({"llm_model": "qnn/llm.mnn", "npupack_layout": name}).encode()
+        files = chip_files("v75") | {"v75/config_qnn.json": config, "v75/qnn/selftest.txt": b"made up"}
+        write_files(self.pack, files)
+        build = {"settings": {"layout": name, "history": 128}}
+        self.edit(lambda manifest: manifest["chips"]["v75"].update(files=entries(files), build=build))
+        if program:
+            self.phone.install(self.runner, "npupack_demo")
+
     def prompt(self, data):
         return "--prompt", write_files(self.root, {"prompt.txt": data}) / "prompt.txt"
 
@@ -66,6 +75,7 @@ def setup(tmp_path):
 def test_a_good_pack_reports_agreement_and_both_speeds(setup):
     report = setup.report()
     assert (report["passed"], report["chip"], report["agreement"]) == (True, "v75", 1)
+    assert report["self_test"] is None
     assert [report[side]["prefill_tokens_per_second"] for side in ("cpu", "npu")] == [100, 850]
     assert report["prefill_speedup"] == 8.5
     assert report["npu"]["prompt_tokens"] > len(passage_words()) > 512
@@ -142,6 +152,35 @@ def test_a_file_that_differs_from_the_manifest_stops_all_before_the_phone_is_wri
 def test_trouble_with_the_cable_or_the_runner_is_not_blamed_on_the_pack(setup, state, words):
     setup.phone.set(**state)
     assert words in setup.error(3)
+
+
+def test_an_npu_that_cannot_be_reached_is_not_blamed_on_the_pack_whatever_follows(setup):
+    setup.layout("dropin")
+    noise = "".join(f"Error in file QNNPerf.cpp, line {line}: error code 1004\n" for line in range(9))
+    log = f"{noise}MNN_QNN: Failed to create the device, error:14001\n"
+    setup.phone.set(npu={"log": log, "garbage": True})
+    error = setup.error(3)
+    assert "The NPU cannot be reached" in error and "Failed to create the device" in error
+
+
+@pytest.mark.parametrize("layout", ["dropin", "handoff"])
+def test_a_new_layout_runs_its_self_test_and_a_prompt_beyond_its_history(setup, layout):
+    setup.layout(layout)
+    report = setup.report()
+    assert (report["passed"], report["self_test"], report["self_test_error"]) == (True, "passed", 0.0312)
+    assert report["npu"]["prompt_tokens"] > len(passage_words())
+    setup.phone.set(npu={"garbage": True})
+    result = setup.run(status=1)
+    assert "self-test  failed" in result.stdout and "off by 97%" in result.stderr
+
+
+def test_without_our_program_a_dropin_pack_runs_in_mnns_and_a_handoff_pack_is_refused(setup):
+    setup.layout("handoff", program=False)
+    assert "npupack header" in setup.error(2)
+    assert not setup.phone.home.exists()
+    setup.layout("dropin", program=False)
+    result = setup.run()
+    assert "self-test  not run" in result.stdout and "npupack header" in result.stderr
 
 
 def test_a_runner_that_hangs_is_given_up_on(setup):

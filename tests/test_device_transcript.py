@@ -5,7 +5,7 @@ import random
 import pytest
 
 from pipeline.device.report import agreement
-from pipeline.device.transcript import Run, logged_faults, parse_run
+from pipeline.device.transcript import NO_NPU, Run, logged_faults, parse_run
 from tests.standins.adb import summary
 
 HEAD = "config path is m/config.json\nPrepare for tuning opt End\nprompt file is /a b/prompt.txt\n"
@@ -47,6 +47,34 @@ def test_a_summary_of_no_work_is_no_run(figures):
 )
 def test_an_error_logged_in_the_middle_of_a_reply_is_found_once(line):
     assert logged_faults(f"{HEAD}one{line}\n two{line}\n{summary(9, 2, 1.0)}") == [line]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_the_npu"),
+    [
+        ("MNN_QNN: Failed to create the device, error:14001", True),
+        ("MNN_QNN: Failed to create the backend.", True),
+        ("MNN_QNN: Failed to initialize logging in the backend.", True),
+        ("MNN_QNN: Failed to find a valid interface.", True),
+        ("MNN_QNN: Failed to get interface providers: 0 interface providers.", True),
+        ("MNN_QNN: Failed to call 'QnnInterface_getProviders'.", True),
+        ("MNN_QNN: Failed to load symbol <QnnSystemInterface_getProviders>.", True),
+        ("MNN_QNN: Failed to open QNN libs.", True),
+        ("MNN_QNN: Not supporting device API.", True),
+        ("Could not create system context handle.", True),
+        ("unable to load libcdsprpc.so", True),
+        ("Error in file QNNPerf.cpp, line 19: error code 14001", True),
+        ("Error in file QNNBackend.cpp, line 1290: error code 1007", True),
+        ("Error in file QNNBackend.cpp, line 1007: error code 6004", False),
+        ("QNN: Failed to validate binary: 5000", False),
+        ("MNN_QNN: Failed to find raw shape o_0_0.", False),
+        ("MNN_QNN: Failed to compute shape for Plugin Op.", False),
+        ("MNN_QNN: Failed while copying graphs Info.", False),
+    ],
+)
+def test_an_error_is_put_down_to_the_npu_or_to_the_pack(line, is_the_npu):
+    (fault,) = logged_faults(f"{line}\n")
+    assert bool(NO_NPU.search(fault)) == is_the_npu
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 def command(pack: Path, as_json: bool, **options: Any) -> None:
     """Try a pack on a phone, through adb.
 
-    Runs one long prompt on the CPU and on the NPU, and compares the replies and the prefill speeds.
+    Runs the pack's self-test, if it has one. Then runs one long prompt on the CPU and on the NPU, and
+    compares the replies and how fast each read the prompt.
     """
     from pipeline.device.trial import Options, try_pack
 

@@ -15,7 +15,10 @@ def agreement(first: str, second: str) -> float:
 
 @dataclass(frozen=True)
 class Report:
-    """`npu` is None, and `failure` says why, when the pack did not run."""
+    """`npu` is None, and `failure` says why, when the pack did not run.
+
+    `self_test` is "passed", "failed" or "not run", and None for a pack that has none.
+    """
 
     pack: str
     chip: str
@@ -27,6 +30,8 @@ class Report:
     cpu: Run
     npu: Run | None
     failure: str | None
+    self_test: str | None
+    self_test_error: float | None
 
     @property
     def fault(self) -> str | None:
@@ -62,6 +67,9 @@ class Report:
             f"files      {len(self.pushed)} pushed, {self.unchanged} unchanged, sha256 verified on the phone",
             f"prompt     {self.cpu.prompt_tokens} tokens",
         ]
+        if self.self_test:
+            error = "" if self.self_test_error is None else f", with an error of {self.self_test_error:.1%}"
+            lines.append(f"self-test  {self.self_test}{error}")
         for name, run in (("CPU", self.cpu), ("NPU", self.npu)):
             if run:
                 lines.append(

@@ -1,8 +1,8 @@
-"""Put a pack on a phone, and run one prompt on the CPU and on the NPU."""
+"""Put a pack on a phone, run its self-test, and run one prompt on the CPU and on the NPU."""
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,20 +11,19 @@ from pipeline.device.configs import CPU_CONFIG, NPU_CONFIG, trial_configs
 from pipeline.device.model import model_files
 from pipeline.device.prompt import SHORTEST, passage_words, read_prompt, recall_prompt
 from pipeline.device.report import Report
-from pipeline.device.runner import RUNNER_FOLDER, RunFailed, run_prompt, runner_files
+from pipeline.device.runner import OUR_PROGRAM, PROGRAM, RUNNER_FOLDER, RunFailed, run_program, runner_files
 from pipeline.device.soc import choose_folder
 from pipeline.device.sync import HOME, Upload, sync
-from pipeline.device.transcript import Run
+from pipeline.device.transcript import NO_NPU, SELF_TEST_FAILED, Run, self_test_error
 from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.files.documents import dump_json
 from pipeline.files.hashing import sha256_file
 from pipeline.pack.manifest import ChipEntry, read_manifest
+from pipeline.pack.selftest import SELF_TEST
 
 PROMPT = f"{HOME}/prompt.txt"
 BUILD_FLAGS = "-DMNN_BUILD_LLM=ON -DMNN_QNN=ON -DMNN_WITH_PLUGIN=ON -DMNN_USE_LOGCAT=OFF"
-
-# Errors that say nothing about the pack.
-NO_NPU = re.compile(r"Plugin is not supported|not been registered for plugin|open QNN libs|libcdsprpc")
+BUILD_OUR_PROGRAM = f"Compile the output of `npupack header` into {OUR_PROGRAM}, as docs/device.md shows."
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,7 @@ def try_pack(pack: Path, options: Options, say: Callable[[str], None]) -> Report
     say(f"Checking {pack} for {phone.serial} ({chip})")
     model = model_files(pack, manifest, chip, options.source)
     folder = f"{HOME}/packs/{manifest['pack']}"
+    command = _npu_command(_layout(entry), folder, runner, model, options)
 
     with tempfile.TemporaryDirectory() as work:
         for name, config in trial_configs(model).items():
@@ -66,19 +66,48 @@ def try_pack(pack: Path, options: Options, say: Callable[[str], None]) -> Report
     say(f"Running {cpu.prompt_tokens} tokens on the NPU")
     npu = failure = None
     try:
-        npu = run_prompt(phone, f"{folder}/{NPU_CONFIG}", PROMPT, options.tokens, options.timeout)
-    except RunFailed as error:
-        failure = _blame_pack(str(error), entry)
-    unchanged = len(runner) + len(model) - len(pushed)
+        npu, output = run_program(phone, command, options.timeout)
+    except RunFailed as failed:
+        failure, output = _blame_pack(str(failed), entry), failed.output
+    error = self_test_error(output)
+    self_test = "failed" if SELF_TEST_FAILED in output else "not run" if error is None else "passed"
+    if _layout(entry) != "standalone" and command[0] == PROGRAM:
+        say(f"The self-test did not run, since {options.runner} has no {OUR_PROGRAM}. {BUILD_OUR_PROGRAM}")
     return Report(
-        manifest["pack"], chip, phone.serial, soc, pushed, unchanged, options.min_agreement, cpu, npu, failure
-    )
+        manifest["pack"], chip, phone.serial, soc, pushed, len(runner) + len(model) - len(pushed),
+        options.min_agreement, cpu, npu, failure, self_test if SELF_TEST in model else None, error,
+    )  # fmt: skip
+
+
+def _npu_command(
+    layout: str, folder: str, runner: Container[str], model: Container[str], options: Options
+) -> list[str]:
+    """A dropin pack runs in MNN's own program too, but without its self-test."""
+    arguments = [f"{folder}/{NPU_CONFIG}", PROMPT, str(options.tokens)]
+    if layout == "standalone" or (layout == "dropin" and OUR_PROGRAM not in runner):
+        return [PROGRAM, *arguments]
+    if OUR_PROGRAM not in runner:
+        raise BadInput(
+            f"{options.runner} has no {OUR_PROGRAM}, and {PROGRAM} cannot run a {layout} pack. "
+            f"{BUILD_OUR_PROGRAM}"
+        )
+    if SELF_TEST not in model:
+        raise BadInput(f"The manifest lacks {SELF_TEST}, which a {layout} pack has. Build the pack again.")
+    cpu_model = [f"{folder}/{CPU_CONFIG}"] if layout == "handoff" else []
+    return [OUR_PROGRAM, *arguments, f"{folder}/{SELF_TEST}", *cpu_model]
+
+
+def _layout(entry: ChipEntry) -> str:
+    match entry["build"]:
+        case {"settings": {"layout": str(layout)}}:
+            return layout
+    return "standalone"
 
 
 def _history(entry: ChipEntry) -> int | None:
-    """The limit on prompt plus reply. A pack built elsewhere may not record one."""
+    """The limit on prompt plus reply, which only a standalone pack has, and may not record."""
     match entry["build"]:
-        case {"settings": {"history": int(history)}} if history > 0:
+        case {"settings": {"history": int(history)}} if history > 0 and _layout(entry) == "standalone":
             return history
     return None
 
@@ -89,11 +118,12 @@ def _run_cpu(
 ) -> Run:  # fmt: skip
     """Leaves a prompt that fits the history on the phone. Only the runner can count its tokens."""
     words = passage_words()[:history]
+    command = [PROGRAM, f"{folder}/{CPU_CONFIG}", PROMPT, str(options.tokens)]
     while True:
         phone.write(PROMPT, f"{text or recall_prompt(words)}\n")
         say("Running on the CPU")
         try:
-            run = run_prompt(phone, f"{folder}/{CPU_CONFIG}", PROMPT, options.tokens, options.timeout)
+            run, _ = run_program(phone, command, options.timeout)
         except RunFailed as error:
             raise _blame_runner(str(error)) from None
         if history is None or run.prompt_tokens + options.tokens <= history:
@@ -124,7 +154,12 @@ def _blame_runner(evidence: str) -> CouldNotFinish:
 def _blame_pack(evidence: str, entry: ChipEntry) -> str:
     """Why the NPU run failed, unless the cause lies outside the pack."""
     if NO_NPU.search(evidence):
-        raise _blame_runner(evidence)
+        raise CouldNotFinish(
+            f"The NPU cannot be reached, so the pack was not tried: {evidence}\n"
+            f"The runner must be built with {BUILD_FLAGS}. Qualcomm's four libraries must come from one "
+            "QAIRT release that knows this phone's SoC and is no older than the headers that MNN was built "
+            "with. Some phones keep the NPU from adb's shell. `adb logcat` has Qualcomm's own log."
+        )
     limit = re.search(r"KV length \d+ larger than max size = (\d+)", evidence)
     if limit and _history(entry) is None:
         raise BadInput(

@@ -1,4 +1,4 @@
-"""A stand-in for adb, and for MNN's llm_demo on the phone behind it. Both are programs of their own.
+"""A stand-in for adb, and for llm_demo and npupack_demo on the phone. Each is a program of its own.
 
 The phone is a folder. Shell commands really run in it, with /data/local/tmp moved there.
 """
@@ -128,7 +128,20 @@ def llm_demo(root, state, args):
     return 0
 
 
+def npupack_demo(root, state, args):
+    """The self-test, then llm_demo's work. Only a handoff pack takes the CPU model's config, and needs it."""
+    config, _, _, self_test, *cpu_config = map(Path, args)
+    assert all(path.is_file() for path in (self_test, *cpu_config))
+    assert bool(cpu_config) == (json.loads(config.read_text()).get("npupack_layout") == "handoff")
+    if state["npu"].get("garbage"):
+        print(state["npu"].get("log", ""), "npupack: The self-test failed. The pack is off by 97%.", sep="")
+        return 1
+    print("self-test error = 0.0312")
+    return llm_demo(root, state, args)
+
+
 if __name__ == "__main__":
     program, folder, *arguments = sys.argv[1:]
     settings = json.loads(Path(folder, "state.json").read_text())
-    sys.exit({"adb": adb, "llm_demo": llm_demo}[program](Path(folder), settings, arguments))
+    programs = {"adb": adb, "llm_demo": llm_demo, "npupack_demo": npupack_demo}
+    sys.exit(programs[program](Path(folder), settings, arguments))
