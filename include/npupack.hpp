@@ -125,10 +125,11 @@ struct SelfTest {
         std::ifstream file(path.c_str());
         file.imbue(std::locale::classic());
         int version = 0;
-        return field(file, "npupack-selftest", version) && version == 1 && field(file, "tolerance", tolerance) &&
-               field(file, "kv_tolerance", kv_tolerance) && list(file, "tokens", tokens) &&
-               list(file, "ids", ids) && list(file, "logits", logits) && ids.size() == logits.size() &&
-               *std::min_element(tokens.begin(), tokens.end()) >= 0 && word(file, "end");
+        return field(file, "npupack-selftest", version) && version == 1 &&
+               field(file, "tolerance", tolerance) && field(file, "kv_tolerance", kv_tolerance) &&
+               list(file, "tokens", tokens) && list(file, "ids", ids) && list(file, "logits", logits) &&
+               ids.size() == logits.size() && *std::min_element(tokens.begin(), tokens.end()) >= 0 &&
+               word(file, "end");
     }
 
     // Compares the logits of a model that has just read the tokens. Both sides lose their mean first.
@@ -136,7 +137,8 @@ struct SelfTest {
         const std::vector<MNN::Express::VARP> outputs = llm.getOutputs();
         if (!running(llm) || outputs.empty()) return {false, -1, who + " could not read the self-test."};
         const auto* info = outputs[0]->getInfo();
-        const size_t width = info->dim.back(), rows = info->size / width, chunk = largest(llm, "chunk_limits");
+        const size_t width = info->dim.back(), rows = info->size / width,
+                     chunk = largest(llm, "chunk_limits");
         const size_t row = rows > 1 && chunk ? (tokens.size() - 1) % chunk : rows - 1;
         std::vector<float> found;
         for (int id : ids) {
@@ -145,8 +147,9 @@ struct SelfTest {
         }
         const double error = relative_error(centred(found).data(), centred(logits).data(), ids.size());
         if (within(error, tolerance)) return {true, error, ""};
-        return {false, error, who + " gives logits that are off by " + percent(error) + ", more than the " +
-                                  percent(tolerance) + " allowed."};
+        return {false, error,
+                who + " gives logits that are off by " + percent(error) + ", more than the " +
+                    percent(tolerance) + " allowed."};
     }
 
 private:
@@ -199,7 +202,8 @@ public:
         const auto* context = llm_.getContext();
         if (common_start(listed_, context->history_tokens) < listed_.size()) return Tokens();
         Tokens all = tokens_;
-        all.insert(all.end(), context->history_tokens.begin() + listed_.size(), context->history_tokens.end());
+        all.insert(all.end(), context->history_tokens.begin() + listed_.size(),
+                   context->history_tokens.end());
         const bool stopped = context->status == MNN::Transformer::LlmStatus::NORMAL_FINISHED;
         if (stopped && all.size() > tokens_.size()) all.pop_back();
         const bool failed = context->status == MNN::Transformer::LlmStatus::INTERNAL_ERROR;
@@ -258,8 +262,9 @@ struct KeysAndValues {
     }
 };
 
-// Has the CPU model read the tokens, calling `visit(tensor, input, host copy)` for each Attention op's K and V.
-// Unless `compute` is set, the model only stores them. Returns false if it does not have the shape of `kv`.
+// Has the CPU model read the tokens, calling `visit(tensor, input, host copy)` for each Attention op's K and
+// V. Unless `compute` is set, the model only stores them. Returns false if it does not have the shape of
+// `kv`.
 template <typename Visit>
 bool visit_attention(Llm& cpu, const Tokens& tokens, const KeysAndValues& kv, bool compute, Visit visit) {
     size_t tensor = 0;
@@ -320,7 +325,11 @@ public:
 
     // A `handoff` pack knows its own history. For a `standalone` pack, give the manifest's.
     Handoff(Llm& npu, Llm& cpu, size_t history = 2048)
-        : npu_(npu), cpu_(cpu), npu_cache_(npu), cpu_cache_(cpu), chunk_(detail::largest(npu, "chunk_limits")),
+        : npu_(npu),
+          cpu_(cpu),
+          npu_cache_(npu),
+          cpu_cache_(cpu),
+          chunk_(detail::largest(npu, "chunk_limits")),
           history_(detail::largest(npu, "npupack_history")) {
         if (!history_) history_ = history;
     }
@@ -333,7 +342,8 @@ public:
         const size_t last = conversation.size() - 1, npu_end = std::min(last, history_);
         const Tokens held = cpu_cache_.content();
         cpu_.generate_init(out, end_with);
-        size_t done = cpu_.reuse_kv() ? std::min(detail::common_start(held, conversation), last) : 0, spared = 0;
+        size_t done = cpu_.reuse_kv() ? std::min(detail::common_start(held, conversation), last) : 0,
+               spared = 0;
         cpu_cache_.keep(done);
         if (problem_.empty()) problem_ = wrong_setting();
         if (problem_.empty() && is_worth_it(conversation, done, npu_end)) {
@@ -386,7 +396,8 @@ private:
 
     std::string wrong_setting() {
         const std::string backend = detail::setting(cpu_, "backend_type");
-        if (npu_.getContext()->status == MNN::Transformer::LlmStatus::NOT_LOADED) return "The pack is not loaded.";
+        if (npu_.getContext()->status == MNN::Transformer::LlmStatus::NOT_LOADED)
+            return "The pack is not loaded.";
         if (!chunk_ || detail::setting(npu_, "npupack_layout") == "dropin") {
             return "The first model is not a handoff or standalone pack. Open its config_qnn.json.";
         }
@@ -413,7 +424,8 @@ private:
 
     // Has the NPU read up to token `to`, and gives the CPU model the K and V from token `from` on.
     // With `kv_tolerance`, the CPU model computes its own instead, and the two are compared.
-    std::string hand_over(const Tokens& conversation, size_t from, size_t to, const double* kv_tolerance = nullptr) {
+    std::string hand_over(const Tokens& conversation, size_t from, size_t to,
+                          const double* kv_tolerance = nullptr) {
         const size_t start = npu_start(conversation, from), own_chunk = detail::largest(cpu_, "chunk");
         const size_t piece = own_chunk ? own_chunk : chunk_;
         npu_.generate_init();
@@ -425,9 +437,11 @@ private:
             npu_.generate(detail::slice(conversation, first, end), 0);
             std::swap(kv, earlier);
             if (!kv.take(npu_, end - first)) {
-                return "The pack could not read token " + std::to_string(first) + " and on. MNN's log says why.";
+                return "The pack could not read token " + std::to_string(first) +
+                       " and on. MNN's log says why.";
             }
-            if (!kv.is_sane() || kv.repeats(earlier)) return "The NPU gave no usable K and V. MNN's log says why.";
+            if (!kv.is_sane() || kv.repeats(earlier))
+                return "The NPU gave no usable K and V. MNN's log says why.";
             for (size_t row = std::max(first, from); row < end && problem.empty(); row += piece) {
                 const Tokens tokens = detail::slice(conversation, row, std::min(row + piece, end));
                 const auto visit = [&](size_t tensor, MNN::Tensor& input, MNN::Tensor& host) {
@@ -469,7 +483,8 @@ private:
         reset();
         cpu_.generate(test.tokens, 0);
         if (!test.judge(cpu_, "").passed) {
-            verdict.problem += " The CPU model fails the test by itself too, so it may not be the pack's own.";
+            verdict.problem +=
+                " The CPU model fails the test by itself too, so it may not be the pack's own.";
         }
         return verdict;
     }
@@ -495,7 +510,8 @@ int main(int argc, char** argv) {
         std::printf("usage: npupack_demo PACK_CONFIG PROMPT_FILE TOKENS SELF_TEST [CPU_CONFIG]\n");
         return 2;
     }
-    const std::unique_ptr<Llm> pack(Llm::createLLM(argv[1])), cpu(argc == 6 ? Llm::createLLM(argv[5]) : nullptr);
+    const std::unique_ptr<Llm> pack(Llm::createLLM(argv[1])),
+        cpu(argc == 6 ? Llm::createLLM(argv[5]) : nullptr);
     pack->set_config("{}");
     if (cpu) npupack::Handoff::configure(*pack, *cpu);
     if (!pack->load() || (cpu && !cpu->load())) {
