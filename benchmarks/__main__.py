@@ -7,7 +7,6 @@ import click
 from benchmarks import builds, graphs, models
 from pipeline.files.atomic import scratch
 from pipeline.jobs.cache import cache_folder
-from pipeline.mnn.model import read_model
 
 NAMES = (models.SMOLLM2, *models.SHAPES)
 SUBJECTS = ("cycles", "build", "commands")
@@ -24,7 +23,7 @@ def main(names: tuple[str, ...], only: tuple[str, ...]) -> None:
     for name in names or NAMES:
         download, subjects = models.download(name, kept), only or SUBJECTS
         with scratch(kept) as work:
-            steps = [graphs.cycles(read_model(download))] if "cycles" in subjects else []
+            steps = [graphs.cycles(models.spec_of(download))] if "cycles" in subjects else []
             if "build" in subjects:
                 cold = builds.two_chips if name == TOO_LARGE_FOR_STOCK else builds.against_stock
                 steps += [cold(download, work), builds.on_the_pack(name, download, work)]

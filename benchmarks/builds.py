@@ -9,9 +9,8 @@ import pytest
 
 from benchmarks import graphs, jobs, models
 from benchmarks.measure import Measured, measure
-from pipeline.build import tasks
+from pipeline.build.compile import compile_part
 from pipeline.files.cores import usable_cores
-from pipeline.mnn.model import read_model
 from pipeline.wording import format_size
 from tests.packs import edit_manifest
 from tests.standins.hub import serve
@@ -41,7 +40,7 @@ def _check_against_compile(work: Path, compiler: float) -> Rows:
     seconds = jobs.seconds_by_task(work / JOB_TIMES)
     for task, total in seconds.items():
         yield f"CPU time, {task}", f"{total:.1f} s"
-    compiling, checking = seconds.pop(tasks.compile_part.__name__), sum(seconds.values())
+    compiling, checking = seconds.pop(compile_part.__name__), sum(seconds.values())
     ratios = f"{checking / compiling:.2f}x the compile's, {checking / compiler:.2f}x the compiler's own"
     yield "the check's CPU time", f"{checking:.1f} s: {ratios}"
 
@@ -59,7 +58,7 @@ def against_stock(download: Path, work: Path) -> Rows:
     yield "stock route", f"{baseline:.1f} s ({steps}), peak {format_size(max(export.peak, npu.peak))}"
     yield "stock route, attention on the CPU", f"{dequantize.wall + export.wall + cpu.wall:.1f} s"
 
-    compiler = graphs.compiler_seconds(read_model(download), work)
+    compiler = graphs.compiler_seconds(models.spec_of(download), work)
     yield "the compiler's own CPU time", f"{compiler:.1f} s"
     bare = _cold_build(download, work, "--chip", "v75", "--no-check")
     floor = bare.wall / (compiler / usable_cores())

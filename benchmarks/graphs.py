@@ -5,36 +5,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.stock import TARGET, StockDecoder
-from pipeline.build.tasks import PartSpec
+from benchmarks.stock import TARGET, StockDecoder, stock_graphs
 from pipeline.graph.decoder import Decoder
-from pipeline.graph.parts import Part, cut
 from pipeline.jobs.workers import Workers
-from pipeline.mnn.model import Model
 from pipeline.qnn.compiler import embedded_libraries
 from pipeline.qnn.estimate import Estimate, estimate
 from pipeline.qnn.htp import Context
-from pipeline.schemes.fp16 import quantize
-from pipeline.settings import Settings
+from pipeline.spec import PackSpec, Part
 from pipeline.wording import format_size
 
-SETTINGS = Settings()
 
-
-def _estimate(model: Model, part: Part, decoder: type[Decoder], rows: int) -> Estimate:
-    graph = decoder(model.arch, part, quantize(model.tensors.of(part)), rows, SETTINGS.history).build()
+def _estimate(part: Part, decoder: type[Decoder], number: int) -> Estimate:
+    graph = part.scheme.encode(stock_graphs(part, decoder)).graphs[number]
     return estimate(embedded_libraries(), graph)
 
 
-def cycles(model: Model) -> Iterator[tuple[str, str]]:
+def cycles(spec: PackSpec) -> Iterator[tuple[str, str]]:
     """All layers have one shape. For a whole chunk of 128, the head computes one row."""
     totals = []
     for label, decoder in (("stock", StockDecoder), ("npupack", Decoder)):
-        parts = ((Part(0), SETTINGS.chunks[0]), (cut(model.arch)[-1], 1))
+        parts = ((spec.parts[0], 0), (spec.parts[-1], -1))
         layer, head = (
-            Workers().run("Estimating", _estimate, model, part, decoder, rows) for part, rows in parts
+            Workers().run("Estimating", _estimate, part, decoder, number) for part, number in parts
         )
-        totals.append(model.arch.layers * layer.cycles + head.cycles)
+        totals.append(spec.model.arch.layers * layer.cycles + head.cycles)
         for name, part in (("each layer", layer), ("lm_head", head)):
             spill = format_size(part.spill_bytes)
             yield (
@@ -47,18 +41,18 @@ def cycles(model: Model) -> Iterator[tuple[str, str]]:
     )
 
 
-def _compile_seconds(model: Model, part: Part, binary: Path) -> float:
-    graphs = PartSpec.of(model, part, SETTINGS).graphs()
+def _compile_seconds(part: Part, binary: Path) -> float:
+    graphs = part.encode().graphs
     start = time.process_time()
     Context(embedded_libraries(), TARGET).compile(graphs).save(binary)
     return time.process_time() - start
 
 
-def compiler_seconds(model: Model, work: Path) -> float:
+def compiler_seconds(spec: PackSpec, work: Path) -> float:
     """Inside Qualcomm's library alone, for one chip: the median of three layers times all, and the head."""
-    parts = cut(model.arch)
+    parts = spec.parts
     *layers, head = (
-        Workers().run("Compiling", _compile_seconds, model, part, work / "timed.bin")
+        Workers().run("Compiling", _compile_seconds, part, work / "timed.bin")
         for part in [*parts[:3], parts[-1]]
     )
-    return model.arch.layers * median(layers) + head
+    return spec.model.arch.layers * median(layers) + head

@@ -29,9 +29,11 @@ def _timed(task: Callable[..., Any], *args: Any) -> Any:
 
 
 if __name__ == "__main__":
-    from pipeline.build.runner import Runner
     from pipeline.cli.main import main
+    from pipeline.jobs.runner import Runner
 
-    run = Runner.run
-    Runner.run = lambda self, what, task, *args: run(self, what, partial(_timed, task), *args)  # type: ignore[method-assign, assignment]
+    call = Runner.call
+    Runner.call = lambda self, what, task, *args, **limit: call(
+        self, what, partial(_timed, task), *args, **limit
+    )
     main()

@@ -12,9 +12,11 @@ from pipeline.architecture import Architecture
 from pipeline.build.conversion import convert_source
 from pipeline.files.atomic import new_folder, scratch
 from pipeline.jobs.workers import Workers
+from pipeline.layouts.choose import plan_spec
 from pipeline.recipe import Origin, load_recipe
-from pipeline.settings import Quantization
+from pipeline.settings import Quantization, Settings
 from pipeline.source.locate import locate
+from pipeline.spec import CpuModel, PackSpec
 
 SMOLLM2 = "135m"
 SHAPES = {
@@ -57,6 +59,10 @@ def download(name: str, work: Path) -> Path:
                 temporary,
             )
     return folder
+
+
+def spec_of(download: Path, **settings: object) -> PackSpec:
+    return plan_spec(CpuModel(download, []), Settings.of(settings))
 
 
 def _random_checkpoint(arch: Architecture, folder: Path) -> Path:

@@ -12,16 +12,19 @@ import numpy as np
 
 from pipeline.chips import CHIPS
 from pipeline.graph import interface
-from pipeline.graph.decoder import Decoder, Linear, Weights
-from pipeline.graph.ir import Graph, Tensor
-from pipeline.graph.parts import cut
-from pipeline.mnn.model import Tensors, read_model
+from pipeline.graph.decoder import Decoder
+from pipeline.graph.ir import Graph, PerAxis, Tensor
+from pipeline.layouts.choose import plan_spec
+from pipeline.layouts.decoder import DecoderPart
+from pipeline.mnn.weights import Matrix
 from pipeline.qnn.compiler import Target, embedded_libraries
 from pipeline.qnn.htp import Context
+from pipeline.schemes.fp16 import FP16_SCHEME, EightBitScheme
 from pipeline.settings import Settings
 from pipeline.source.convert import llmexport
+from pipeline.spec import CpuModel
 
-TARGET = Target(CHIPS["v75"], share_weights=True)
+TARGET = Target(CHIPS["v75"], share_weights=True, fuse_activations=True)
 
 
 class StockDecoder(Decoder):
@@ -46,9 +49,9 @@ class StockDecoder(Decoder):
         b, size = self.b, self.arch.head_dim
         flat = self.linear(x, name)
         heads = b.reshape(flat, 1, self.rows, flat.shape[1] // size, size)
-        if norm in self.weights.norms:
+        if norm in self.piece.norms:
             heads = self.norm(heads, norm)
-        self.cos, self.sin = (b.reshape(table, 1, self.rows, 1, size) for table in (self.cos, self.sin))
+        self.rotary = {key: b.reshape(table, 1, self.rows, 1, size) for key, table in self.rotary.items()}
         return [self.rotate(heads) if norm else heads]
 
     def attend(self, q: list[Tensor], k: list[Tensor], v: list[Tensor]) -> Tensor:
@@ -88,13 +91,18 @@ class CpuAttentionDecoder(StockDecoder):
         )
 
 
-def stored_weights(tensors: Tensors) -> Weights:
+class AsExported(EightBitScheme):
     """The integers of an 8-bit per-channel export, read as they lie."""
-    linears = {}
-    for name, matrix in tensors.linears.items():
+
+    def store(self, name: str, matrix: Matrix) -> Tensor:
         integers = (np.frombuffer(matrix.data.read(), np.uint8) ^ 0x80).view(np.int8).reshape(matrix.rows, -1)
-        linears[name] = Linear(integers, np.frombuffer(matrix.alpha.read(), np.float32), matrix.bias)
-    return Weights(linears, tensors.norms)
+        scales = np.frombuffer(matrix.alpha.read(), np.float32)
+        return Tensor(name, integers.shape, "int8", integers, PerAxis(scales))
+
+
+def stock_graphs(part: DecoderPart, decoder: type[Decoder]) -> list[Graph]:
+    """The part's graphs as that decoder describes them, without their weights."""
+    return [decoder(part.piece, graph.name, graph.rows, graph.slots).build() for graph in part.graphs]
 
 
 def export(checkpoint: Path, out: Path) -> None:
@@ -117,13 +125,10 @@ def export(checkpoint: Path, out: Path) -> None:
 
 
 def compile_serially(exported: Path, out: Path, decoder: type[Decoder]) -> None:
-    model, settings = read_model(exported), Settings()
+    scheme = AsExported(FP16_SCHEME.limits, ())
     out.mkdir()
-    for part in cut(model.arch):
-        weights = stored_weights(model.tensors.of(part))
-        graphs = [
-            decoder(model.arch, part, weights, rows, settings.history).build() for rows in settings.chunks
-        ]
+    for part in plan_spec(CpuModel(exported, []), Settings()).parts:
+        graphs = scheme.encode(stock_graphs(part, decoder)).graphs
         context = Context(embedded_libraries(), TARGET).compile(graphs)
         context.save(out / Path(part.path).name)
         context.backend.call("contextFree", context.handle, None)

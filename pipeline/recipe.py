@@ -13,12 +13,12 @@ from pipeline.errors import BadInput, suggest
 from pipeline.files.documents import schema_problems
 from pipeline.files.hashing import FileEntry
 from pipeline.files.paths import DATA, names_a_repository, user_path
-from pipeline.settings import Quantization, Settings
+from pipeline.settings import STANDALONE, Quantization, Settings
 
 RECIPE_VERSION = 1
 MAX_BYTES = 1 << 20
 LOCAL_RECIPES = Path("packs")
-SETTINGS = ("runtime", "history", "chunks", "share_weights")
+SETTINGS = ("runtime", "history", "chunks", "share_weights", "layout", "scheme")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`name` is what the user typed. With no `runtime`, any compiler will do."""
+    """`name` is what the user typed.
+
+    With no `runtime`, any compiler will do. `limits` tighten the check's.
+    """
 
     name: str
     pack: str
@@ -46,6 +49,7 @@ class Recipe:
     quantization: Quantization = field(default_factory=Quantization)
     license: str | None = None
     credits: list[str] = field(default_factory=list)
+    limits: dict[str, float] = field(default_factory=dict)
 
 
 def named_recipes() -> dict[str, Path]:
@@ -94,8 +98,17 @@ def load_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
         document = {"pack": default_pack_name(origin)}
     else:
         raise BadInput(f"There is no recipe, file or folder named {model!r}. {suggest(model, named)}")
-    values = document.get("settings", {}) | _parse_overrides(overrides)
+    given = _parse_overrides(overrides)
+    values = document.get("settings", {}) | given
     settings = Settings.of(values)
+    if max(settings.chunks, default=1) == 1 or (settings.layout == STANDALONE and 1 not in settings.chunks):
+        place = "--set " if "chunks" in given else f"{model}: settings."
+        sizes = (
+            "two to four different sizes, one of them 1"
+            if settings.layout == STANDALONE
+            else "a size above 1"
+        )
+        raise BadInput(f"{place}chunks: found {values['chunks']}, expected {sizes}, such as [128, 1].")
     if sum(settings.chunks) > settings.history:
         raise BadInput(
             f"{model}: the chunks {list(settings.chunks)} do not fit a history of {settings.history}. "
@@ -103,9 +116,10 @@ def load_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
         )
     cpu = asdict(Quantization()) | document.get("cpu", {})
     quantization = Quantization(int(cpu["bits"]), int(cpu["block"]), cpu["symmetric"])
+    pack = "-".join([document["pack"], *settings.variant])
     return Recipe(
-        model, document["pack"], origin, values.get("runtime"), settings, quantization,
-        document.get("license"), document.get("credits", []),
+        model, pack, origin, values.get("runtime"), settings, quantization,
+        document.get("license"), document.get("credits", []), document.get("check", {}),
     )  # fmt: skip
 
 
@@ -133,6 +147,12 @@ def read_recipe(path: Path) -> dict[str, Any]:
     return document
 
 
+def recorded_problems(table: str, values: object) -> list[str]:
+    """What would be wrong with these values as that table of a recipe."""
+    document = {"schema_version": RECIPE_VERSION, "pack": "any", "source": {}, table: values}
+    return schema_problems(document, "schemas/recipe.schema.json")
+
+
 def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for override in overrides:
@@ -145,9 +165,8 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         try:
             values[key] = tomllib.loads(f"value = {spelled}")["value"]
         except (ValueError, RecursionError):
-            values[key] = text
-    document = {"schema_version": RECIPE_VERSION, "pack": "any", "source": {}, "settings": values}
-    if problems := schema_problems(document, "schemas/recipe.schema.json"):
+            values[key] = text.lower()
+    if problems := recorded_problems("settings", values):
         raise BadInput(" ".join(f"--set {problem.removeprefix('settings.')}" for problem in problems))
     return values
 

@@ -1,26 +1,78 @@
-"""The settings of a pack's graphs, and of the MNN model that is made for a checkpoint."""
+"""The settings of a pack's graphs, of its check, and of the CPU model that is made from a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+STANDALONE, DROPIN, HANDOFF = LAYOUTS = ("standalone", "dropin", "handoff")
+FP16, EXACT, INT16 = SCHEMES = ("fp16", "exact", "int16")
+# The schemes that need more than any QAIRT release that npupack compiles with.
+OLDEST_RUNTIME = {EXACT: "2.47"}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`chunks` runs from the largest size down to 1."""
+    """`chunks` runs from the largest size down. Only the standalone layout has the size 1.
+
+    `tiers` are the history lengths that the handoff layout has graphs for, from the shortest up to `history`.
+    """
 
     history: int = 2048
     chunks: tuple[int, ...] = (128, 1)
     share_weights: bool = True
+    layout: str = STANDALONE
+    scheme: str = FP16
+    tiers: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
         """From validated values, any of which may be absent."""
         default = cls()
+        history, layout = int(values.get("history", default.history)), values.get("layout", default.layout)
+        sizes = sorted(map(int, values.get("chunks", default.chunks)), reverse=True)
+        chunks = tuple(size for size in sizes if size > 1 or layout == STANDALONE)
+        usual = [
+            slots for slots in (history // 4, history // 2) if slots >= sum(sizes) - (1 in sizes) + sizes[0]
+        ]
+        tiers = {history, *map(int, values.get("tiers", usual))} if layout == HANDOFF else set()
+        share_weights = values.get("share_weights", default.share_weights)
         return cls(
-            int(values.get("history", default.history)),
-            tuple(sorted(map(int, values.get("chunks", default.chunks)), reverse=True)),
-            values.get("share_weights", default.share_weights),
+            history, chunks, share_weights, layout, values.get("scheme", default.scheme), tuple(sorted(tiers))
         )
+
+    @property
+    def variant(self) -> list[str]:
+        """The layout and the scheme, where they are not the defaults."""
+        return [value for value in (self.layout, self.scheme) if value not in (STANDALONE, FP16)]
+
+    def recorded(self) -> dict[str, Any]:
+        """As a manifest has them: a default layout or scheme is left out."""
+        values = asdict(self) | {"chunks": list(self.chunks), "tiers": list(self.tiers)}
+        return {key: value for key, value in values.items() if value not in (STANDALONE, FP16, [])}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How far a pack may be from its references. Each scheme has its own; docs/check.md has the margins."""
+
+    # The pack against its own weights in float32, in any one layer: on average, and at the worst token.
+    mean_graph_error: float
+    graph_error: float
+    # Compiled code on the emulator against the host's run of the same graph.
+    emulator_error: float
+    # The pack against the CPU model, which adds the loss from the scheme.
+    drift: float
+    kl: float
+    top1: float
+    # The CPU model going on from what the pack read, against the CPU model alone.
+    reply_kl: float
+    # Other prompts reach higher peaks than the check's passage does.
+    headroom: float
+
+    def tightened(self, values: dict[str, float]) -> "Limits":
+        """With each of these limits that is the stricter one."""
+        own = asdict(self)
+        stricter = {name: max if name in ("top1", "headroom") else min for name in own}
+        return replace(self, **{name: stricter[name](own[name], values.get(name, own[name])) for name in own})
 
 
 @dataclass(frozen=True)

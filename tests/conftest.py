@@ -2,10 +2,11 @@ import os
 
 import pytest
 
-from pipeline.build import runner
+from pipeline.jobs import runner
 
 # Each test process keeps one fork server. With these loaded there, a tiny build takes about two seconds.
-runner.PRELOAD += [
+runner.ALWAYS_PRELOAD += [
+    "pipeline.build.run",
     "pipeline.check.conversion",
     "pipeline.check.host",
     *(f"transformers.models.{family}.modeling_{family}" for family in ("qwen3", "qwen2", "llama")),

@@ -4,9 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from pipeline.check.host import HostCheck
+from pipeline.check.passage import Passage, plan_steps, positions_of
+from pipeline.layouts.choose import plan_spec
+from pipeline.mnn.driver import Driver
+from pipeline.settings import Settings
+from pipeline.spec import CpuModel
 from tests.cli import npupack
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -25,6 +32,17 @@ def build(model, out, *options, chip="v75", status=0, env=None):
         "build", model, "--chip", chip, "--out", out, "--json", *SMALL, *options, status=status, env=env
     )
     return result.stderr if status else Path(json.loads(result.stdout)["packs"][0]["folder"])
+
+
+def spec_of(folder, **settings):
+    return plan_spec(CpuModel(folder, []), Settings.of(settings))
+
+
+def host_check(spec):
+    """The host half of the check on random tokens, with the driver that a build would write."""
+    count = len(positions_of(plan_steps(spec.settings)))
+    passage = Passage(np.random.default_rng(0).integers(0, 500, count).tolist(), 24, 8)
+    return HostCheck(spec, Driver.parse(spec.small_files()["qnn/llm.mnn"]), spec.scheme.limits, passage)
 
 
 def copy_of(folder, parent):

@@ -3,12 +3,17 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 from pipeline import architecture as names
 from pipeline.check import passage
 from pipeline.cli.main import main
 from pipeline.graph.decoder import Decoder
 from pipeline.mnn.decoder_tensors import DecoderTensors
+from pipeline.mnn.net import Net
+from pipeline.mnn.schema import OpType
+from pipeline.qnn.compile import Compilation
+from pipeline.spec import PackSpec
 
 
 def norm_before_transposing(patch):
@@ -34,9 +39,35 @@ def reader_swaps_norms(patch):
     patch(DecoderTensors, "read", swapping)
 
 
+def another_compile_ships(patch):
+    """The binaries of the pack are compiled with an option that the emulated one lacks."""
+    write = Compilation.write
+    patch(
+        Compilation,
+        "write",
+        lambda self, target, binary: write(self, replace(target, fuse_activations=True), binary),
+    )
+
+
+def the_draft_gets_another_driver(patch):
+    """Cosines and sines trade places, but only in the driver that is written out."""
+    small_files = PackSpec.small_files
+
+    def swapping(self, orders=None):
+        files = small_files(self, orders)
+        if orders:
+            driver = bytearray(files["qnn/llm.mnn"])
+            inputs = Net(driver).of_kind(OpType.PLUGIN)[1].inputs
+            inputs[1:3] = inputs[2], inputs[1]
+            files["qnn/llm.mnn"] = bytes(driver)
+        return files
+
+    patch(PackSpec, "small_files", swapping)
+
+
 def every_layer_is_large(patch):
     """No fault: a tiny model gets the check of a large one."""
-    patch(passage, "LARGE_LAYER", 0)
+    patch(passage, "LARGE_PART", 0)
 
 
 def build(model, folder, *options, faults):

@@ -2,28 +2,20 @@
 
 import numpy as np
 
-from benchmarks.stock import StockDecoder
-from pipeline.check.host import HostCheck
-from pipeline.check.interpreter import interpret
-from pipeline.graph.decoder import Decoder
-from pipeline.graph.parts import Part
-from pipeline.mnn.model import read_model
-from pipeline.schemes.fp16 import quantize
-from pipeline.settings import Settings
-from tests.models import QWEN3
+from benchmarks.stock import StockDecoder, stock_graphs
+from pipeline.check.emulator import load_sample, sample_name
+from pipeline.graph.interpreter import interpret
+from tests.models import QWEN3, host_check, spec_of
 
 
-def test_stock_attention_gives_what_ours_gives():
-    model = read_model(QWEN3)
-    check = HostCheck(model, Settings(128, (32, 1)), list(range(128)))
-    check.run()
-    part = Part(check.sample_layer)
-    weights = quantize(model.tensors.of(part))
-    for rows, feeds in check.sample.items():
-        stock, ours = (
-            interpret(decoder(model.arch, part, weights, rows, 128).build(), feeds).outputs
-            for decoder in (StockDecoder, Decoder)
-        )
+def test_stock_attention_gives_what_ours_gives(tmp_path):
+    spec = spec_of(QWEN3, history=128, chunks=(32, 1))
+    part = spec.parts[host_check(spec).run(tmp_path)["samples"][0]]
+    sample = load_sample(tmp_path / sample_name(part))
+    for pair in zip(
+        part.scheme.encode(stock_graphs(part, StockDecoder)).graphs, part.encode().graphs, strict=True
+    ):
+        stock, ours = (interpret(graph, sample[graph.name][0]).outputs for graph in pair)
         assert sorted(stock) == ["_mnn_o0", "_mnn_o1", "hidden_out"]
         for name, values in stock.items():
             np.testing.assert_allclose(values, ours[name], atol=0.02)

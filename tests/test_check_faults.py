@@ -1,54 +1,55 @@
 """The numerical check can fail: each planted fault is caught, and located."""
 
 import json
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from pipeline import architecture as names
-from pipeline.check import host, interpreter, passage, reader
+from pipeline.check import passage, reader
 from pipeline.errors import CheckFailed
-from pipeline.graph import decoder, rotary
+from pipeline.graph import interface, interpreter, rotary
 from pipeline.graph.builder import Builder
 from pipeline.graph.decoder import Decoder
+from pipeline.graph.ir import PerAxis
+from pipeline.mnn import simulate
 from pipeline.mnn.model import read_model
-from pipeline.settings import Settings
+from pipeline.schemes.fp16 import EightBitScheme
 from tests import planted
 from tests.cli import npupack
-from tests.models import DOWNLOADS, FIXTURES, QWEN3, SMALL, build, copy_of, random_checkpoint
+from tests.models import (
+    DOWNLOADS,
+    FIXTURES,
+    QWEN3,
+    SMALL,
+    build,
+    copy_of,
+    host_check,
+    random_checkpoint,
+    spec_of,
+)
 from tests.packs import read_files
 
-TOKENS = np.random.default_rng(0).integers(0, 500, 600).tolist()
 
-
-def verdict(model=None):
+def verdict(spec=None):
     """The message, which names the same place and cause if the layers are checked as large ones."""
     messages = []
-    for large in (passage.LARGE_LAYER, 0):
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckFailed) as failure:
-            patch.setattr(passage, "LARGE_LAYER", large)
-            host.HostCheck(model or read_model(QWEN3), Settings(), TOKENS).run()
+    for large in (passage.LARGE_PART, 0):
+        with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as out:
+            patch.setattr(passage, "LARGE_PART", large)
+            with pytest.raises(CheckFailed) as failure:
+                host_check(spec or spec_of(QWEN3)).run(Path(out))
         messages.append(str(failure.value))
     assert len({(message.partition(":")[0], message.partition("\n")[2]) for message in messages}) == 1
     return messages[0]
 
 
-def in_graphs(monkeypatch, change):
-    """Changes the weights that the graphs get, and not those of the reference."""
-    real = decoder.part_graphs
-
-    def changed(arch, part, weights, settings):
-        own = decoder.Weights(dict(weights.linears), dict(weights.norms))
-        change(part, own)
-        return real(arch, part, own, settings)
-
-    monkeypatch.setattr(decoder, "part_graphs", changed)
-
-
-def test_with_no_fault_the_passage_reaches_the_end_of_the_history():
-    figures = host.HostCheck(read_model(QWEN3), Settings(), TOKENS).run()
+def test_with_no_fault_the_passage_reaches_the_end_of_the_history(tmp_path):
+    figures = host_check(spec_of(QWEN3)).run(tmp_path)
     positions = figures["positions"]["position"]
     assert (len(positions), positions[0], positions[-1]) == (513, 0, 2047)
     assert max(figures["positions"]["graph_error"]) < 0.005
@@ -59,7 +60,10 @@ def test_rotary_angles_in_float16(monkeypatch):
         angles = np.outer(np.arange(2176).astype(np.float16), frequencies.astype(np.float16)).astype(
             np.float32
         )
-        return np.hstack([np.cos(angles)] * 2), np.hstack([-np.sin(angles), np.sin(angles)])
+        return {
+            interface.COS: np.hstack([np.cos(angles)] * 2),
+            interface.SIN: np.hstack([-np.sin(angles), np.sin(angles)]),
+        }
 
     monkeypatch.setattr(rotary, "rotary_tables", tables)
     message = verdict()
@@ -78,9 +82,9 @@ def test_a_wrong_rope_theta(monkeypatch):
 
 
 def test_a_norm_whose_output_overflows():
-    model = read_model(QWEN3)
-    model.tensors.norms[names.in_layer(1, names.MLP_NORM)][5] = 60000
-    message = verdict(model)
+    spec = spec_of(QWEN3)
+    spec.model.tensors.norms[names.in_layer(1, names.MLP_NORM)][5] = 60000
+    message = verdict(spec)
     assert "layer 1, tensor RmsNorm" in message
     assert "a norm whose output overflows" in message
 
@@ -89,34 +93,26 @@ def test_a_norm_of_separate_ops_whose_squares_overflow(monkeypatch, outlier):
     def norm(self, x, name, scale=1):
         inverse = self.b.op("InverseRootMean", [self.b.multiply(x, x)], (*x.shape[:-1], 1))
         return self.b.multiply(
-            self.b.multiply(x, inverse), self.b.constant(name, self.weights.norms[name] * scale)
+            self.b.multiply(x, inverse), self.b.constant(name, self.piece.norms[name] * scale)
         )
 
     monkeypatch.setitem(
         interpreter.ARITHMETIC, "InverseRootMean", lambda op, x: (x.mean(-1, True) + 1e-6).rsqrt()
     )
     monkeypatch.setattr(Decoder, "norm", norm)
-    message = verdict(read_model(outlier / "cpu"))
+    message = verdict(spec_of(outlier / "cpu"))
     assert "layer 1, tensor ElementWiseMultiply" in message
     assert "overflows float16" in message
 
 
 def test_block_scales_read_as_per_channel(monkeypatch):
-    real, name = host.quantize, names.in_layer(1, names.UP)
+    real, name = EightBitScheme.store, names.in_layer(1, names.UP)
 
-    def quantize(tensors):
-        weights = real(tensors)
-        if matrix := tensors.linears.get(name):
-            levels = matrix._levels_of(
-                np.frombuffer(matrix.data.read(), np.uint8), 0, matrix.rows * matrix.columns
-            )
-            scales = np.frombuffer(matrix.alpha.read(), np.float32)[1::2][: matrix.rows].copy()
-            weights.linears[name] = decoder.Linear(
-                levels.reshape(matrix.rows, -1).astype(np.int8), scales, None
-            )
-        return weights
+    def store(self, own, matrix):
+        stored, scales = real(self, own, matrix), np.frombuffer(matrix.alpha.read(), np.float32)[1::2]
+        return replace(stored, encoding=PerAxis(scales[: matrix.rows].copy())) if own == name else stored
 
-    monkeypatch.setattr(host, "quantize", quantize)
+    monkeypatch.setattr(EightBitScheme, "store", store)
     message = verdict()
     assert f"tensor {name}" in message
     assert "block scales read as per-channel" in message
@@ -124,12 +120,10 @@ def test_block_scales_read_as_per_channel(monkeypatch):
 
 @pytest.mark.parametrize(("pair", "tensor"), [((names.GATE, names.UP), "hidden"), ((names.K, names.V), "K")])
 def test_two_tensors_swapped(pair, tensor, monkeypatch):
-    def swap(part, weights):
-        if part.index == 1:
-            a, b = (names.in_layer(1, name) for name in pair)
-            weights.linears[a], weights.linears[b] = weights.linears[b], weights.linears[a]
-
-    in_graphs(monkeypatch, swap)
+    real, (a, b) = Decoder.slices, (names.in_layer(1, name) for name in pair)
+    monkeypatch.setattr(
+        Decoder, "slices", lambda self, x, name, *rest: real(self, x, {a: b, b: a}.get(name, name), *rest)
+    )
     message = verdict()
     assert f"layer 1, tensor {tensor}:" in message
     assert "two tensors swapped" in message
@@ -143,11 +137,12 @@ def test_a_feed_forward_that_is_wrong_at_one_chunk_size(chunk, monkeypatch):
 
 
 def test_a_wrong_head(monkeypatch):
-    def reverse(part, weights):
-        if part.is_head:
-            weights.norms[names.FINAL_NORM] = weights.norms[names.FINAL_NORM][::-1]
+    real = Builder.rms_norm
 
-    in_graphs(monkeypatch, reverse)
+    def reversing(self, x, name, gamma, eps):
+        return real(self, x, name, gamma[::-1] if name == "model_norm" else gamma, eps)
+
+    monkeypatch.setattr(Builder, "rms_norm", reversing)
     assert "lm_head, tensor logits" in verdict()
 
 
@@ -161,10 +156,10 @@ def test_a_wrong_kv_head_mapping(monkeypatch):
 
 @pytest.mark.parametrize("diagonal", [0, 2])
 def test_a_mask_off_by_one(diagonal, monkeypatch):
-    def mask(rows, value):
-        return np.triu(np.full((rows, rows), value, np.float32), diagonal)[None, None]
+    def mask(rows):
+        return np.triu(np.full((rows, rows), -3e38, np.float32), diagonal)[None, None]
 
-    monkeypatch.setattr(host, "causal_mask", mask)
+    monkeypatch.setattr(simulate, "causal_mask", mask)
     message = verdict()
     assert "layer 0, tensor attention" in message
     assert "mask" in message
@@ -183,14 +178,15 @@ def test_the_cpu_is_handed_v_for_k(monkeypatch):
 
 
 def test_rows_with_outliers_lose_too_much():
-    model = read_model(QWEN3)
-    name = names.in_layer(1, names.V)
+    spec = spec_of(QWEN3)
+    model, name = spec.model, names.in_layer(1, names.V)
     matrix = model.tensors.linears[name]
     weights = matrix.dense()
     weights[:, 7], model.tensors.norms[names.in_layer(1, names.INPUT_NORM)][7] = 200, 0
     data = replace(matrix.data, size=weights.size * 2, content=weights.astype(np.float16).tobytes())
     model.tensors.linears[name] = replace(matrix, encoding="float16", bits=16, data=data)
-    message = verdict(model)
+    spec.parts[1].piece.linears[name] = model.tensors.linears[name]
+    message = verdict(spec)
     assert "layer 1, tensor V" in message
     assert "outliers in the rows" in message
 
@@ -199,16 +195,16 @@ def test_rows_with_outliers_lose_too_much():
 def test_a_large_model_meets_mnn_in_windows_that_cover_every_layer(name, monkeypatch, tmp_path):
     model = read_model(FIXTURES / name)
     monkeypatch.setattr(reader, "WINDOW_WEIGHTS", model.arch.layer_weights)
-    assert reader.hold_to_mnn(model, TOKENS, tmp_path)["windows"] == 2
+    assert reader.compare_with_mnn(model, tmp_path)["windows"] == 2
     model.tensors.norms[names.in_layer(1, names.MLP_NORM)][:] *= 1.05
     with pytest.raises(CheckFailed, match="at layer 1, tensor hidden"):
-        reader.hold_to_mnn(model, TOKENS, tmp_path)
+        reader.compare_with_mnn(model, tmp_path)
 
 
 def build_with(faults, model, tmp_path, settings=SMALL):
     finished = planted.build(model, tmp_path, *settings, faults=faults)
     assert finished.returncode == 1, finished.stderr
-    assert not (tmp_path / "dist").exists()
+    assert not list(tmp_path.glob("dist/*"))
     return finished.stderr
 
 
@@ -216,6 +212,18 @@ def test_a_reader_that_swaps_q_norm_and_k_norm(tmp_path):
     message = build_with([planted.reader_swaps_norms], QWEN3, tmp_path)
     assert "at layer 1" in message
     assert "Likely cause: the reader" in message
+
+
+def test_a_driver_that_is_wrong_only_as_it_ships(tmp_path):
+    message = build_with([planted.the_draft_gets_another_driver], QWEN3, tmp_path)
+    assert "layer 1, tensor Q" in message
+    assert "rotary tables" in message
+
+
+def test_a_shipped_binary_that_is_not_the_emulated_one(tmp_path):
+    assert "it is not the binary that ran on the emulator" in build_with(
+        [planted.another_compile_ships], QWEN3, tmp_path
+    )
 
 
 def test_a_shape_that_only_compiled_code_gets_wrong(tmp_path):

@@ -1,92 +1,127 @@
 """The check's fixed work: the rows that a large layer keeps, the emulator's chunk, and MNN's windows."""
 
 import json
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from benchmarks.models import SHAPES
-from pipeline.build.tasks import PartSpec
 from pipeline.check import passage, reader
-from pipeline.check.compiled import hold_to_host
-from pipeline.check.host import HostCheck
-from pipeline.check.interpreter import interpret
-from pipeline.check.passage import chosen_rows
+from pipeline.check.emulator import compare_with_host, load_sample, sample_name
+from pipeline.check.passage import CHAT_TOKENS, chosen_rows, plan_steps, positions_of, unbroken
 from pipeline.chips import CHIPS
 from pipeline.errors import CheckFailed
 from pipeline.graph.interface import CHUNK_MASK, HIDDEN_IN, HIDDEN_OUT, HISTORY_MASK
-from pipeline.graph.parts import Part
-from pipeline.mnn.model import read_model
+from pipeline.graph.interpreter import interpret
+from pipeline.qnn.compiler import Target
 from pipeline.settings import Settings
 from tests import planted
-from tests.models import QWEN3, random_checkpoint
+from tests.models import QWEN3, host_check, random_checkpoint, spec_of
 
-TOKENS = np.random.default_rng(0).integers(0, 500, 600).tolist()
+LARGE = SHAPES["1.7b"].layer_weights
+
+
+@pytest.mark.parametrize("layout", ["standalone", "handoff"])
+def test_every_graph_meets_a_history_and_the_passage_ends_on_the_last_slot(layout):
+    rng = random.Random(0)
+    for chunks, history in [((512, 1), 2048), ((512, 1), 513), ((512, 1), 1000), ((2, 1), 32)] + [
+        ((*rng.sample(range(2, 513), rng.randint(1, 3)), 1), rng.randint(32, 8192)) for _ in range(500)
+    ]:
+        settings = Settings.of({"chunks": chunks, "history": history, "layout": layout})
+        if sum(settings.chunks) <= history:
+            steps, tiers = plan_steps(settings), settings.tiers or (history,)
+            met = {
+                (step.rows, next(t for t in tiers if t >= step.position)) for step in steps if step.position
+            }
+            assert met == {(rows, tier) for rows in settings.chunks for tier in tiers}, settings
+            positions = positions_of(steps)
+            assert (np.diff(positions) > 0).all() and positions[-1] == history - 1, settings
+            assert all(0 < step.count <= step.rows for step in steps)
+            assert unbroken(steps) >= min(CHAT_TOKENS, history // 8), settings
 
 
 def test_a_small_layer_keeps_every_row():
-    assert chosen_rows(SHAPES["0.6b"], 128).tolist() == list(range(128))
+    assert chosen_rows(SHAPES["0.6b"].layer_weights, 128).tolist() == list(range(128))
 
 
 def test_a_large_layer_keeps_a_row_in_every_tile_and_at_every_place():
-    assert len(chosen_rows(SHAPES["1.7b"], 128)) == 32
+    assert len(chosen_rows(LARGE, 128)) == 32
     for rows in range(1, 513):
-        chosen = chosen_rows(SHAPES["1.7b"], rows)
+        chosen = chosen_rows(LARGE, rows)
         assert chosen[0] == 0
         assert set(chosen // 32) == set(np.arange(rows) // 32)
         assert set(chosen % 32) == set(np.arange(rows) % 32)
 
 
-@pytest.fixture
-def large(monkeypatch):
-    """The emulator's chunk of 128 for a first layer that counts as large, and the host's run of it."""
-    monkeypatch.setattr(passage, "LARGE_LAYER", 0)
-    model = read_model(QWEN3)
-    check = HostCheck(model, Settings(), TOKENS)
-    check._check_layer(Part(0))
-    feeds, graph = check.sample[128], PartSpec.of(model, Part(0), Settings()).graphs()[0]
-    return check, feeds, interpret(graph, feeds).outputs
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """A layer that counts as large, and by chunk size its graph, the emulator's feeds and the host's
+    outputs.
+    """
+    spec, out = spec_of(QWEN3), tmp_path_factory.mktemp("large")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passage, "LARGE_PART", 0)
+        part = spec.parts[host_check(spec).run(out)["samples"][0]]
+    sample = load_sample(out / sample_name(part))
+    return part, {
+        own.rows: (graph, sample[graph.name][0], interpret(graph, sample[graph.name][0]).outputs)
+        for own, graph in zip(part.graphs, part.encode().graphs, strict=True)
+    }
 
 
 def test_the_chunk_has_a_real_history_and_its_blank_rows_stay_zero(large):
-    check, feeds, outputs = large
-    assert (feeds[HISTORY_MASK] == 0).sum() == 384
-    assert (check.sample[1][HISTORY_MASK] == 0).sum() == 512
-    assert check.sample[1][CHUNK_MASK].item() == 0
+    (_, feeds, outputs), (_, single, _) = large[1].values()
+    assert [(each[HISTORY_MASK] == 0).sum() for each in (feeds, single)] == [384, 512]
+    assert single[CHUNK_MASK].item() == 0
     for values in (feeds[HIDDEN_IN], outputs[HIDDEN_OUT]):
-        assert np.flatnonzero(values.any(axis=(1, 2))).tolist() == chosen_rows(check.model.arch, 128).tolist()
+        assert np.flatnonzero(values.any(axis=(1, 2))).tolist() == chosen_rows(LARGE, 128).tolist()
 
 
 def test_the_chunk_repeats_what_the_first_token_of_the_passage_gave(large):
-    check, _, outputs = large
-    np.testing.assert_allclose(outputs[HIDDEN_OUT][0, 0], check.pack_hidden[0], atol=1e-3)
+    (_, feeds, outputs), (graph, single, _) = large[1].values()
+    alone = single | {name: feeds[name][:1] for name in (HIDDEN_IN, "rope_cos", "rope_sin")}
+    alone[HISTORY_MASK] = np.full_like(single[HISTORY_MASK], -32700)
+    assert (feeds["rope_cos"][0] == 1).all()
+    np.testing.assert_allclose(
+        outputs[HIDDEN_OUT][:1], interpret(graph, alone).outputs[HIDDEN_OUT], atol=1e-2
+    )
 
 
 def test_compiled_code_that_is_wrong_in_one_tile_or_at_one_place_is_caught(large):
-    check, feeds, expected = large
-    tokens, rows = chosen_rows(check.model.arch, 128), np.arange(128)
-    assert hold_to_host(Part(0), CHIPS["v75"], feeds, expected, expected, tokens) == 0
+    (graph, feeds, expected), rows = large[1][128], np.arange(128)
+
+    def compare(found):
+        return compare_with_host(
+            large[0], Target(CHIPS["v75"], True), 0.05, graph, feeds, found, chosen_rows(LARGE, 128)
+        )
+
+    assert compare(expected) == 0
     for wrong in [rows // 32 == tile for tile in range(4)] + [rows % 32 == place for place in range(32)]:
-        found = expected | {HIDDEN_OUT: np.where(wrong[:, None, None], 0, expected[HIDDEN_OUT])}
         with pytest.raises(CheckFailed, match="tensor hidden"):
-            hold_to_host(Part(0), CHIPS["v75"], feeds, found, expected, tokens)
+            compare(expected | {HIDDEN_OUT: np.where(wrong[:, None, None], 0, expected[HIDDEN_OUT])})
 
 
-@pytest.mark.parametrize(("rows", "passes", "fails"), [(128, 0.04, 0.07), (1, 0.12, 0.18)])
-def test_only_a_single_token_may_have_a_coarser_hidden_state(rows, passes, fails, large):
-    check = large[0]
-    graphs = PartSpec.of(check.model, Part(0), Settings()).graphs()
-    feeds = check.sample[rows]
-    expected = interpret(graphs[rows == 1], feeds).outputs
+@pytest.mark.parametrize(
+    ("rows", "fused", "passes", "fails"),
+    [(128, False, 0.04, 0.07), (1, False, 0.04, 0.07), (128, True, 0.04, 0.07), (1, True, 0.12, 0.18)],
+)
+def test_only_a_single_token_of_a_pack_with_the_fused_silu_may_be_coarser(rows, fused, passes, fails, large):
+    part, (graph, feeds, expected) = large[0], large[1][rows]
 
-    def hold(share):
-        hidden = expected[HIDDEN_OUT] + share * (expected[HIDDEN_OUT] - feeds[HIDDEN_IN])
-        return hold_to_host(Part(0), CHIPS["v75"], feeds, expected | {HIDDEN_OUT: hidden}, expected, slice(1))
+    def compare(share):
+        found = expected | {
+            HIDDEN_OUT: expected[HIDDEN_OUT] + share * (expected[HIDDEN_OUT] - feeds[HIDDEN_IN])
+        }
+        limit = part.scheme.limits.emulator_error
+        return compare_with_host(
+            part, Target(CHIPS["v75"], True, fused), limit, graph, feeds, found, slice(1)
+        )
 
-    assert hold(passes) == pytest.approx(passes, abs=0.01)
+    assert compare(passes) == pytest.approx(passes, abs=0.01)
     with pytest.raises(CheckFailed, match=f"chunk size {rows}"):
-        hold(fails)
+        compare(fails)
 
 
 @pytest.mark.parametrize(("faults", "tokens"), [([], 128), ([planted.every_layer_is_large], 32)])

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from distributed import Client
 
-from pipeline.build import cluster
+from pipeline.jobs import cluster
 from tests.models import QWEN3, build, copy_of
 from tests.packs import read_files
 from tests.processes import compilers, processes_using, start_build, wait_for

@@ -6,28 +6,41 @@ import random
 import numpy as np
 import pytest
 
-from pipeline.check.engine import cut_into_chunks, drive
+from pipeline.check.answers import sampled_rows
 from pipeline.chips import CHIPS
 from pipeline.jobs.workers import Workers
 from pipeline.mnn.model import read_model
 from pipeline.mnn.net import Net
+from pipeline.mnn.simulate import call_plugin, cut_into_chunks, drive
+from pipeline.pack.manifest import read_manifest
 from pipeline.qnn.compiler import Target, embedded_libraries
 from pipeline.qnn.htp import Context
 from tests.cli import npupack
-from tests.models import CHECKPOINT, UNSHARED, build, random_checkpoint, transformers_logits
+from tests.models import CHECKPOINT, UNSHARED, build, random_checkpoint, spec_of, transformers_logits
 
 
 def emulate(folder, turns):
     """The logits that the sampler would read after each turn."""
 
+    spec = spec_of(
+        folder.parent / "cpu", **read_manifest(folder.parent)["chips"][folder.name]["build"]["settings"]
+    )
+
     def run_plugin(plugin, calls):
         context = Context(embedded_libraries(), Target(CHIPS[folder.name], False)).load(folder / plugin.path)
-        return plugin.run(calls, lambda graph, feeds, _: context.run(graph, feeds))
+        graphs = spec.part_at(plugin.path).describe()
+        return call_plugin(plugin, graphs, calls, lambda graph, call: context.run(graph.name, call.feeds))
 
-    chunks = json.loads((folder / "config_qnn.json").read_text())["chunk_limits"]
-    answers = drive(Net((folder / "qnn/llm.mnn").read_bytes()), cut_into_chunks(turns, chunks), run_plugin)
+    calls = cut_into_chunks(turns, json.loads((folder / "config_qnn.json").read_text())["chunk_limits"])
+    answers = zip(calls, drive(Net((folder / "qnn/llm.mnn").read_bytes()), calls, run_plugin), strict=True)
     ends = set(np.cumsum([len(turn) for turn in turns]))
-    return np.array([answer.logits[-1] for answer in answers if answer.position + answer.count in ends])
+    return np.array(
+        [
+            out["logits"][0, sampled_rows(call) - 1]
+            for call, out in answers
+            if call.position + call.count in ends
+        ]
+    )
 
 
 def assert_matches_transformers(folder, checkpoint, prompt, singles=3):

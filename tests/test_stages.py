@@ -14,7 +14,7 @@ from pipeline.check.conversion import Original
 from pipeline.check.reference import Reference
 from pipeline.errors import BadInput
 from pipeline.mnn.model import read_model
-from pipeline.schemes.fp16 import quantize
+from pipeline.schemes.fp16 import FP16_SCHEME
 from tests.cli import npupack
 from tests.models import (
     CHECKPOINT,
@@ -49,14 +49,16 @@ def test_the_stages_give_the_builds_integers_and_keep_tokenizer_and_template(nam
     npupack("export", tmp_path / "checkpoint", "--out", tmp_path / "exported")
     before, after = read_model(FIXTURES / name), read_model(tmp_path / "exported")
 
-    streamed, again = quantize(before.tensors), quantize(after.tensors)
     for tensor, matrix in after.tensors.linears.items():
+        streamed, again = (
+            FP16_SCHEME.store(tensor, each) for each in (before.tensors.linears[tensor], matrix)
+        )
         assert (matrix.bits, matrix.asymmetric, matrix.alpha.size) == (8, False, 4 * matrix.rows)
         stored = np.frombuffer(matrix.data.read(), np.uint8).reshape(matrix.rows, -1).astype(int) - 128
-        np.testing.assert_array_equal(stored, streamed.linears[tensor].integers)
-        np.testing.assert_array_equal(stored, again.linears[tensor].integers)
+        np.testing.assert_array_equal(stored, streamed.data)
+        np.testing.assert_array_equal(stored, again.data)
         np.testing.assert_array_equal(
-            np.frombuffer(matrix.alpha.read(), np.float32), streamed.linears[tensor].scales
+            np.frombuffer(matrix.alpha.read(), np.float32), streamed.encoding.scales
         )
     np.testing.assert_array_equal(after.frequencies, before.frequencies)
 

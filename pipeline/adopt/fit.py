@@ -11,8 +11,8 @@ from pipeline.files.documents import read_json
 from pipeline.graph import interface
 from pipeline.graph.ir import Array
 from pipeline.graph.rotary import rotary_tables
-from pipeline.inspect.contents import Driver
 from pipeline.mnn.configs import CONFIG, Configs
+from pipeline.mnn.driver import Driver
 from pipeline.mnn.flat import DAMAGE
 from pipeline.mnn.model import Model
 from pipeline.mnn.net import read_blob
@@ -38,7 +38,9 @@ def misfits(configs: Configs, driver: Driver, model: Model) -> Iterator[str]:
         if op.name == "input_ids":
             facts += [("hidden size", int(n), arch.hidden) for n in op.params.array(0)[-1:] if n > 0]
     if states := [shape for plugin in driver.plugins for shape in plugin.state_shapes]:
-        facts.append(("layer count", len(states) // 2, arch.layers))
+        # A pack for the hand-off keeps no history for its last layer.
+        last_has_none = driver.plugins[-1].outputs == [interface.NEW_KV]
+        facts.append(("layer count", len(states) // 2 + last_has_none, arch.layers))
         if prod(states[0]) % (width := arch.kv_heads * arch.head_dim):
             yield f"the pack's history is {list(states[0])}, and the source's keys are {width} wide"
     for plugin in driver.plugins:
@@ -97,6 +99,8 @@ def _has_frequencies(table: Array, frequencies: Array) -> bool:
     if table.shape[1] not in [len(frequencies) * copies for copies in (1, 2, 4)]:
         return False
     found = np.abs(table[:ROTARY_ROWS:ROTARY_STEP])
-    wanted = np.abs(np.hstack(rotary_tables(frequencies, Settings(history=ROTARY_ROWS))))[::ROTARY_STEP]
+    wanted = np.abs(np.hstack([*rotary_tables(frequencies, Settings(history=ROTARY_ROWS)).values()]))[
+        ::ROTARY_STEP
+    ]
     distances = np.abs(found[:, :, None] - wanted[: len(found), None, :]).max(axis=0)
     return bool(distances.min(axis=1).max() <= ROTARY_TOLERANCE)

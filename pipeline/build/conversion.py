@@ -4,14 +4,15 @@ import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pipeline.build.runner import Runner, job_key
 from pipeline.errors import BadInput
 from pipeline.files.atomic import new_folder
 from pipeline.files.hashing import FileEntry
 from pipeline.jobs.cache import Cache, Entry
+from pipeline.jobs.graph import Cost, Job
 from pipeline.jobs.machine import require_disk
+from pipeline.jobs.runner import Runner
 from pipeline.mnn.model import read_model
-from pipeline.mnn.runtime import tokenize_passage
+from pipeline.mnn.tokenizer import tokenize_passage
 from pipeline.pack.manifest import CPU, CpuEntry
 from pipeline.recipe import parse_origin
 from pipeline.settings import Quantization
@@ -62,12 +63,11 @@ def conversion_disk(source: Source) -> float:
 
 def convert(source: Source, quantization: Quantization, runner: Runner, say: Say) -> Entry:
     """The source through llmexport, from the cache if it was converted before."""
-    key = job_key("export", source.files, quantization)
-    if entry := runner.cache.get(key):
-        return entry
-    require_disk({runner.cache.root: conversion_disk(source)})
-    say(f"Exporting to MNN with llmexport, at {quantization.bits} bits")
-    return runner.run_and_keep(key, "exporting with llmexport", convert_source, source, quantization)
+    cost = Cost(disk=int(conversion_disk(source)))
+    job = Job("export", "exporting with llmexport", convert_source, (source, quantization), cost)
+    return runner.run(
+        job, announce=lambda: say(f"Exporting to MNN with llmexport, at {quantization.bits} bits")
+    )
 
 
 def as_download(source: Source, quantization: Quantization, runner: Runner, say: Say) -> Download:
@@ -99,7 +99,7 @@ def export(source_name: str, out: Path, say: Say) -> dict[str, float]:
         source = locate(origin, say)
         require_disk({cache.root: conversion_disk(source)})
         say("Exporting to MNN with llmexport, at 8 bits")
-        with Runner(cache).run("exporting with llmexport", convert_source, source, Quantization()) as (
+        with Runner(cache).call("exporting with llmexport", convert_source, source, Quantization()) as (
             figures,
             made,
         ):

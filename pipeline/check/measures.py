@@ -1,33 +1,11 @@
-"""How far apart two results are, and how far apart they may be. docs/check.md has the margins."""
+"""How far apart two results are."""
 
 import numpy as np
 
 from pipeline.graph.ir import Array
+from pipeline.settings import Limits
 
 FLOAT16_MAX = 65504.0
-
-# The pack against the same integers in float32, in any one layer: on average, and at the worst token.
-GRAPH_MEAN_LIMIT = 0.02
-GRAPH_LIMIT = 0.15
-# Compiled code on the emulator against the host's run of the same graph.
-COMPILED_LIMIT = 0.05
-# The same for the hidden state of the single-token graph, whose compiled SiLU is coarse for negative gates.
-SINGLE_TOKEN_LIMIT = 0.15
-# The reference against MNN's own CPU runtime: two float32 runs of the same weights.
-RUNTIME_LIMIT = 0.002
-# The pack against the download, which adds the loss from quantization.
-DRIFT_LIMIT = 0.5
-KL_LIMIT = 0.15
-TOP1_LIMIT = 0.6
-# Other prompts reach higher peaks than the passage does.
-HEADROOM_LIMIT = 1.25
-
-
-def by_token(values: Array) -> Array:
-    """[1, heads, tokens, size] as [tokens, heads * size]. Anything else has its tokens first already."""
-    if values.ndim == 4:
-        values = values[0].transpose(1, 0, 2)
-    return values.reshape(len(values), -1).astype(np.float32, copy=False)
 
 
 def relative_error(found: Array, expected: Array, before: Array | None = None) -> Array:
@@ -47,9 +25,9 @@ def relative_error(found: Array, expected: Array, before: Array | None = None) -
     return np.where(np.isnan(ratio), np.inf, ratio)
 
 
-def is_graph_fault(errors: Array) -> bool:
-    """For each token's error against the same integers in float32."""
-    return bool(errors.mean() > GRAPH_MEAN_LIMIT or errors.max() > GRAPH_LIMIT)
+def is_graph_fault(errors: Array, limits: Limits) -> bool:
+    """For each token's error against the pack's own weights in float32."""
+    return bool(errors.mean() > limits.mean_graph_error or errors.max() > limits.graph_error)
 
 
 def kl_divergence(found: Array, expected: Array) -> Array:

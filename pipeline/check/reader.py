@@ -1,4 +1,4 @@
-"""Hold npupack's reader to MNN's own runtime. The pack and the reference would share its mistakes."""
+"""Compare npupack's reader with MNN's own runtime. The pack and the reference would share its mistakes."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -8,14 +8,16 @@ import numpy as np
 
 from pipeline.architecture import Architecture
 from pipeline.check import verdict
-from pipeline.check.measures import RUNTIME_LIMIT, relative_error, rounded
-from pipeline.check.passage import WINDOW_WEIGHTS
+from pipeline.check.measures import relative_error, rounded
 from pipeline.check.reference import Reference
 from pipeline.graph.ir import Array
 from pipeline.mnn.model import Model
-from pipeline.mnn.runtime import run_window, why_not_runnable, window_input
+from pipeline.mnn.runtime import WINDOW_WEIGHTS, run_window, why_not_runnable, window_input
+from pipeline.mnn.tokenizer import tokenize_passage
 
 TOKENS = 16
+# Two float32 runs of the same weights.
+RUNTIME_LIMIT = 0.002
 
 
 def plan_windows(arch: Architecture) -> list[range]:
@@ -26,11 +28,11 @@ def plan_windows(arch: Architecture) -> list[range]:
     return [range(*ends) for ends in pairwise([*range(0, last, size), last, arch.layers])]
 
 
-def hold_to_mnn(model: Model, tokens: list[int], work: Path) -> dict[str, Any]:
+def compare_with_mnn(model: Model, work: Path) -> dict[str, Any]:
     """The logits, and for a large model the hidden state after each window of layers."""
     if reason := why_not_runnable(model):
         return {"ran": False, "reason": reason}
-    arch, tokens, reference = model.arch, tokens[:TOKENS], Reference(model)
+    arch, tokens, reference = model.arch, tokenize_passage(model, work)[:TOKENS], Reference(model)
 
     def error_of(layers: range, theirs: Array, *, head: bool) -> float:
         hidden = reference.forward(window_input(model, tokens, layers), np.arange(len(tokens)), layers)[-1:]

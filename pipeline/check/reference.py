@@ -1,7 +1,8 @@
 """The reference: a download run in float32 by Transformers' own layers, one layer at a time."""
 
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,6 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from pipeline import architecture as names
 from pipeline.graph.algebra import project
 from pipeline.graph.ir import Array
-from pipeline.graph.parts import Part
 from pipeline.mnn.model import Model
 from pipeline.mnn.weights import Matrix
 from pipeline.source.convert.checkpoint import checkpoint_config
@@ -25,11 +25,33 @@ WeightRows = Callable[[str, slice], Array]
 BLOCK_ROWS = 512
 
 
+@dataclass(frozen=True)
+class Branch:
+    """`count` tokens that go on from earlier ones, whose K and V are given as [tokens, values]."""
+
+    count: int
+    keys: Array
+    values: Array
+
+
 def _recording_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
-    result = sdpa_attention_forward(module, q, k, v, mask, **options)
+    counts, results = [branch.count for branch in module.branches], []
+    pieces = zip(*(x.split([q.shape[2] - sum(counts), *counts], 2) for x in (q, k, v)), strict=True)
+    for branch, (query, *new) in zip([None, *module.branches], pieces, strict=True):
+        if branch:
+            past = (
+                torch.tensor(x).view(1, len(x), k.shape[1], k.shape[3]).transpose(1, 2)
+                for x in (branch.keys, branch.values)
+            )
+            new = [torch.cat(pair, 2) for pair in zip(past, new, strict=True)]
+            mask = torch.ones(1, 1, branch.count, new[0].shape[2], dtype=torch.bool).tril(len(branch.keys))
+        if query.numel():
+            results.append(sdpa_attention_forward(module, query, *new, mask, **options)[0])
     seen = {"Q": q * options["scaling"], "K": k, "V": v}
-    module.seen = {name: value.transpose(1, 2) for name, value in seen.items()} | {"attention": result[0]}
-    return result
+    module.seen = {name: value.transpose(1, 2) for name, value in seen.items()} | {
+        "attention": torch.cat(results, 1)
+    }
+    return module.seen["attention"], None
 
 
 AttentionInterface.register("recording", _recording_attention)
@@ -93,9 +115,13 @@ class Reference:
         positions: Array,
         weights: WeightRows | None = None,
         finished: Array | slice = slice(None),
+        branches: Sequence[Branch] = (),
     ) -> Trace:
-        """One layer over a whole sequence. Only the `finished` tokens go on from attention to a "hidden"."""
-        tensors, prefix = self.model.tensors.of(Part(index)), names.in_layer(index, "")
+        """One layer over a whole sequence. Only the `finished` tokens go on from attention to a "hidden".
+
+        The last rows of `hidden` belong to the `branches`, in their order, and not to the sequence.
+        """
+        tensors, prefix = self.model.tensors.of(index), names.in_layer(index, "")
         with torch.device("meta"):
             layer = self.layer_class(self.config, index).eval()
         for name in tensors.linears:
@@ -104,7 +130,7 @@ class Reference:
             layer.get_submodule(name.removeprefix(prefix)).weight = torch.nn.Parameter(torch.tensor(gamma))
         for name in (names.O, "mlp"):
             layer.set_submodule(name, _OnTokens(layer.get_submodule(name), finished))
-        x = torch.tensor(hidden)[None]
+        layer.self_attn.branches, x = branches, torch.tensor(hidden)[None]
         result = layer(x, position_embeddings=self.rotary(x, torch.tensor(positions)[None]))
         seen = layer.self_attn.seen | {"hidden": result[:, finished]}
         return {name: value[0].flatten(1).numpy() for name, value in seen.items()}

@@ -1,28 +1,31 @@
-"""Hold figures to their limits, and put a failure into words: where it is, and its likely cause."""
+"""Compare figures with their limits, and put a failure into words: where it is, and its likely cause."""
 
 import numpy as np
 
 from pipeline.check.measures import (
-    DRIFT_LIMIT,
     FLOAT16_MAX,
-    GRAPH_LIMIT,
-    GRAPH_MEAN_LIMIT,
-    HEADROOM_LIMIT,
-    KL_LIMIT,
-    TOP1_LIMIT,
     is_graph_fault,
+    kl_divergence,
     relative_error,
+    rounded,
+    top1_agreement,
 )
 from pipeline.errors import CheckFailed
-from pipeline.graph.decoder import Linear
 from pipeline.graph.ir import Array
+from pipeline.settings import Limits
 
+AGAIN = "Build the pack again. If it has only just been built, this is a fault in npupack: please report it."
 OURS = "This is a fault in npupack, not in the model: please report it."
-TOO_LARGE = "This model cannot run with float16 activations. Choose another model or another export of it."
+TOO_LARGE = (
+    "This model's values do not fit float16. The layout dropin (--set "
+    "layout=dropin) can leave them on the CPU."
+)
 LOSSY = (
     "outliers in the rows of the weights",
-    "Per-channel 8-bit weights do not suit this download. Try another export of the model.",
+    "This scheme loses too much of this model. Try the scheme exact (--set scheme=exact), or another export.",
 )
+# Above this, float16's steps are 0.25 or more, and each changes a weight of attention by a quarter.
+COARSE_SCORES = 256
 OVERFLOW_CAUSES = {
     "RmsNorm": "a norm whose output overflows",
     "ElementWiseAdd": "a residual stream that outgrows float16",
@@ -38,49 +41,53 @@ def failure(place: str, finding: str, cause: str, way_out: str = OURS) -> CheckF
     )
 
 
-def require_nearest(name: str, download: Array, linear: Linear, rows: slice) -> None:
-    """Every integer of these rows is the nearest one to the download's weight."""
-    integers, scales = linear.integers[rows], linear.scales[rows]
-    for start in range(0, len(download), 64):
-        block = slice(start, start + 64)
-        steps = download[block] / scales[block, None]
-        steps -= integers[block]
-        if not (off := max(steps.max(), -steps.min())) <= 0.501:
-            finding = f"its 8-bit weights are up to {off:.1f} steps from the download's, not half a step"
-            raise failure(
-                f"tensor {name}", finding, "block scales read as per-channel, or another tensor's weights"
-            )
+def driver_fault(fault: CheckFailed) -> CheckFailed:
+    return failure("llm.mnn", str(fault), "a driver that is damaged, or of another pack", AGAIN)
 
 
-def require_headroom(place: str, peaks_by_run: list[dict[str, float]]) -> float:
+def require_reply(found: Array, alone: Array, prompt: int, limits: Limits) -> dict[str, float]:
+    """The figures for the CPU model's logits after the pack has read a prompt, against those on its own."""
+    kl, top1 = float(kl_divergence(found, alone).mean()), top1_agreement(found, alone)
+    if kl > limits.reply_kl:
+        finding = (
+            "after the pack has read a prompt, the CPU's KL divergence from its own choice of tokens is "
+            f"{kl:.2g} (at most {limits.reply_kl:g})"
+        )
+        raise failure("the reply", finding, *LOSSY)
+    return {"kl": rounded(kl), "top1": rounded(top1), "prompt_tokens": prompt, "reply_tokens": len(found)}
+
+
+def require_headroom(place: str, peaks_by_run: list[dict[str, float]], limits: Limits) -> float:
     """Returns the highest peak. They come in the order of the ops, so the first overflow is the one named."""
     peaks = [each for run in peaks_by_run for each in run.items()]
     for name, peak in peaks:
-        if not peak * HEADROOM_LIMIT <= FLOAT16_MAX:
+        if not peak * limits.headroom <= FLOAT16_MAX:
             finding = (
-                f"it reaches {peak:.0f}, and float16 allows {FLOAT16_MAX / HEADROOM_LIMIT:.0f} with a margin"
+                f"it reaches {peak:.0f}, and float16 allows {FLOAT16_MAX / limits.headroom:.0f} with a margin"
             )
             cause = OVERFLOW_CAUSES.get(name.partition("_")[0], "a value that overflows float16")
             raise failure(f"{place}, tensor {name}", finding, cause, TOO_LARGE)
     return max(peak for _, peak in peaks)
 
 
-def require_little_drift(place: str, drift: dict[str, float]) -> None:
+def require_little_drift(place: str, drift: dict[str, float], limits: Limits) -> None:
     for name, value in drift.items():
-        if value > DRIFT_LIMIT:
-            finding = f"the pack has drifted {value:.0%} from the download (the limit is {DRIFT_LIMIT:.0%})"
+        if value > limits.drift:
+            finding = (
+                f"the pack has drifted {value:.0%} from the CPU model (the limit is {limits.drift * 100:g}%)"
+            )
             raise failure(f"{place}, tensor {name}", finding, *LOSSY)
 
 
-def require_logits(errors: Array, positions: Array, kl: float, top1: float) -> None:
-    """`errors` are against the same integers; the last two are against the download."""
+def require_logits(errors: Array, positions: Array, kl: float, top1: float, limits: Limits) -> None:
+    """`errors` are against its own weights; the last two are against the CPU model."""
     place = "lm_head, tensor logits"
-    if is_graph_fault(errors):
-        raise failure(place, _off_by(errors, positions), "the final norm or the head's weights")
-    if kl > KL_LIMIT or top1 < TOP1_LIMIT:
+    if is_graph_fault(errors, limits):
+        raise failure(place, _off_by(errors, positions, limits), "the final norm or the head's weights")
+    if kl > limits.kl or top1 < limits.top1:
         finding = (
-            f"against the download, the KL divergence is {kl:.2g} (at most {KL_LIMIT}) "
-            f"and top-1 agreement is {top1:.0%} (at least {TOP1_LIMIT:.0%})"
+            f"against the CPU model, the KL divergence is {kl:.2g} (at most {limits.kl}) "
+            f"and top-1 agreement is {top1:.0%} (at least {limits.top1:.0%})"
         )
         raise failure(place, finding, *LOSSY)
 
@@ -92,40 +99,49 @@ def graph_fault(
     errors: dict[str, Array],
     positions: Array,
     head_dim: int,
+    limits: Limits,
 ) -> CheckFailed:
     """For a layer in which at least one tensor is over the limit."""
-    wrong = [name for name, error in errors.items() if is_graph_fault(error)]
+    wrong = [name for name, error in errors.items() if is_graph_fault(error, limits)]
     name = wrong[0]
     if {"Q", "K", "V"} <= set(wrong):
         cause = "the layer's input norm"
-    elif name in ("Q", "K") and _only_turned(found[name], expected[name], head_dim):
-        early = errors[name][positions < 32].max() <= GRAPH_MEAN_LIMIT / 2
+    elif name in ("Q", "K") and _only_turned(found[name], expected[name], head_dim, limits):
+        early = errors[name][positions < 32].max() <= limits.mean_graph_error / 2
         cause = "the rotary tables, which turn by the wrong angles: " + (
             "short positions are right, as when the angles are computed in float16"
             if early
             else "a wrong rope theta"
         )
     elif name == "attention":
+        scores = (
+            np.linalg.norm(found["Q"].reshape(-1, head_dim), axis=1).max()
+            * np.linalg.norm(found["K"].reshape(-1, head_dim), axis=1).max()
+        )
         cause = "the attention mask, or which KV head each query head reads"
+        if scores > COARSE_SCORES:
+            cause = (
+                f"attention scores of up to {scores:.0f}, which float16 holds too coarsely; or else {cause}"
+            )
     elif name == "hidden":
         cause = "o_proj, the second norm or the feed-forward weights, such as two tensors swapped"
     else:
         cause = f"the weights or the norm of {name.lower()}_proj, such as two tensors swapped"
-    return failure(f"{place}, tensor {name}", _off_by(errors[name], positions), cause)
+    return failure(f"{place}, tensor {name}", _off_by(errors[name], positions, limits), cause)
 
 
-def _off_by(errors: Array, positions: Array) -> str:
+def _off_by(errors: Array, positions: Array, limits: Limits) -> str:
     return (
-        f"against the same integers in float32, the pack is off by {errors.mean():.1%} on average (at most "
-        f"{GRAPH_MEAN_LIMIT:.0%}) and by {errors.max():.1%} at position {positions[errors.argmax()]} "
-        f"(at most {GRAPH_LIMIT:.0%})"
+        f"against its own weights in float32, the pack is off by {errors.mean():.1%} on average (at most "
+        f"{limits.mean_graph_error * 100:g}%) and by {errors.max():.1%} at position "
+        f"{positions[errors.argmax()]} (at most {limits.graph_error * 100:g}%)"
     )
 
 
-def _only_turned(found: Array, expected: Array, head_dim: int) -> bool:
+def _only_turned(found: Array, expected: Array, head_dim: int, limits: Limits) -> bool:
     """Rotary turns pairs of values and keeps each pair's length."""
     lengths = (
         np.linalg.norm(x.reshape(len(x), -1, 2, head_dim // 2), axis=2).reshape(len(x), -1)
         for x in (found, expected)
     )
-    return not is_graph_fault(relative_error(*lengths))
+    return not is_graph_fault(relative_error(*lengths), limits)

@@ -21,7 +21,7 @@ PATH = click.Path(path_type=Path)
     "overrides",
     metavar="KEY=VALUE",
     multiple=True,
-    help="runtime, history, chunks or share_weights.",
+    help="layout, scheme, runtime, history, chunks or share_weights.",
 )
 @sdk_option
 @click.option(
@@ -55,9 +55,9 @@ def command(
     require_extra()
     if cluster:
         require_extra("cluster")
-    from pipeline.build.order import Request
-    from pipeline.build.plan import build
-    from pipeline.build.summary import describe_chip, describe_cpu
+    from pipeline.build.plan import Request
+    from pipeline.build.run import build
+    from pipeline.check.report import describe_chip, describe_cpu
     from pipeline.qnn.compiler import find_compiler
 
     request = Request(targets, out, find_compiler(sdk), not no_check, replace_foreign)

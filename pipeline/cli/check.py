@@ -40,14 +40,14 @@ def command(
     if page and not page.absolute().parent.is_dir():
         raise BadInput(f"The folder of {page} does not exist. Create it, or choose another --report.")
     require_extra()
-    from pipeline.examine.thorough import Scope, check_pack
-    from pipeline.examine.thorough_text import describe_check
+    from pipeline.check.command import Scope, check_pack
+    from pipeline.check.report import describe_check
     from pipeline.qnn.compiler import find_compiler
 
     scope = Scope(None if chips is None else parse_chips(chips), _parse_parts(parts), tokens)
     report = check_pack(pack, source, scope, find_compiler(sdk), say)
     if page:
-        from pipeline.examine.page import render_page
+        from pipeline.check.page import render_page
 
         write_file(page, render_page(report, describe_check(report)))
     if as_json:

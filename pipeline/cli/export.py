@@ -19,7 +19,7 @@ def command(source: str, out: Path, as_json: bool) -> None:
     """
     require_extra()
     from pipeline.build.conversion import export
-    from pipeline.build.summary import describe_loss
+    from pipeline.check.report import describe_loss
 
     figures = export(source, out, say)
     if as_json:

@@ -21,7 +21,7 @@ def command(pack: Path, source: str, replace_foreign: bool, sdk: Path | None, as
     """
     require_extra()
     from pipeline.adopt.manifest import write_manifest
-    from pipeline.build.summary import describe_chip
+    from pipeline.check.report import describe_chip
     from pipeline.pack.manifest import MANIFEST
     from pipeline.qnn.compiler import find_compiler
     from pipeline.recipe import load_recipe

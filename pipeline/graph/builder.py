@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
-from pipeline.graph.ir import Array, Graph, Op, Param, Shape, Tensor
+from pipeline.graph.ir import Array, Graph, Op, Param, Projection, Shape, Tensor
+
+# The compiler tiles wider projections badly, and spills. Slices of rows give the same numbers.
+WIDEST_PROJECTION = 1024
 
 
 class Builder:
@@ -24,7 +28,7 @@ class Builder:
         """Makes the result of the latest op a graph output, under a name of the caller's."""
         last = self.graph.ops[-1]
         assert last.outputs == (tensor,)
-        named = Tensor(name, tensor.shape, tensor.dtype)
+        named = replace(tensor, name=name)
         self.graph.ops[-1] = Op(last.kind, last.inputs, (named,), last.params)
         self.graph.outputs.append(named)
         return named
@@ -67,12 +71,17 @@ class Builder:
 
     def split(self, x: Tensor, count: int, axis: int) -> list[Tensor]:
         """`count` equal pieces."""
-        if count == 1:
+        return self.cut(x, [x.shape[axis] // count] * count, axis)
+
+    def cut(self, x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+        """Pieces of these sizes."""
+        if len(sizes) == 1:
             return [x]
-        size = x.shape[axis] // count
         stem = f"Split_{len(self.graph.ops)}"
-        pieces = [Tensor(f"{stem}_{index}", _resized(x.shape, axis, size)) for index in range(count)]
-        cuts = tuple(accumulate([size] * (count - 1)))
+        pieces = [
+            Tensor(f"{stem}_{index}", _resized(x.shape, axis, size)) for index, size in enumerate(sizes)
+        ]
+        cuts = tuple(accumulate(sizes[:-1]))
         self.graph.ops.append(Op("Split", (x,), tuple(pieces), {"axis": axis, "split_index": cuts}))
         return pieces
 
@@ -97,12 +106,23 @@ class Builder:
         constants = [self.constant(name, gamma), self.constant(f"{name}_beta", np.zeros_like(gamma))]
         return self.op("RmsNorm", [x, *constants], x.shape, epsilon=eps, axes=(len(x.shape) - 1,))
 
-    def linear(self, x: Tensor, name: str, integers: Array, scales: Array, bias: Array | None) -> Tensor:
-        """Rows of `x` times 8-bit weights of shape [out, in]."""
-        inputs = [x, Tensor(name, integers.shape, "int8", integers, scales)]
-        if bias is not None:
-            inputs.append(self.constant(f"{name}_bias", bias))
-        return self.op("FullyConnected", inputs, (math.prod(x.shape[:-1]), len(integers)))
+    def linear(self, x: Tensor, name: str, weights: Projection) -> Tensor:
+        """Rows of `x` times weights of shape [out, in], plus their bias. The scheme stores the weights."""
+        matrix = weights.matrix
+        width = len(range(matrix.rows)[weights.rows])
+        inputs = [x, Tensor(name, (width, matrix.columns), source=weights)]
+        if matrix.bias is not None:
+            inputs.append(self.constant(f"{name}_bias", matrix.bias[weights.rows] * weights.factor))
+        return self.op("FullyConnected", inputs, (math.prod(x.shape[:-1]), width))
+
+    def slices(
+        self, x: Tensor, name: str, weights: Projection, width: int = WIDEST_PROJECTION
+    ) -> list[Tensor]:
+        """A whole matrix's projection, `width` outputs at a time."""
+        return [
+            self.linear(x, f"{name}_{start}", replace(weights, rows=slice(start, start + width)))
+            for start in range(0, weights.matrix.rows, width)
+        ]
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -1,87 +1,125 @@
 """The decoder, written once for every family. A family differs only in which weights it has."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from pipeline import architecture as names
 from pipeline.architecture import Architecture
 from pipeline.graph import interface
-from pipeline.graph.builder import Builder
-from pipeline.graph.ir import Array, Graph, Tensor
-from pipeline.graph.parts import Part
-from pipeline.settings import Settings
+from pipeline.graph.builder import WIDEST_PROJECTION, Builder
+from pipeline.graph.ir import Array, Graph, Projection, Shape, Tensor
 
-# The compiler tiles wider projections badly, and spills. Slices of rows give the same numbers.
-WIDEST_PROJECTION = 1024
+if TYPE_CHECKING:
+    from pipeline.mnn.weights import Matrix
+
 # Up to this hidden size, one projection per head costs fewer cycles than transposing afterwards.
 PER_HEAD_HIDDEN = 1024
 
 
-@dataclass(frozen=True)
-class Linear:
-    """Symmetric 8-bit weights with one scale per row."""
+class Role(StrEnum):
+    """A whole layer; a layer as far as its K and V; or the final norm and lm_head."""
 
-    integers: Array
-    scales: Array
-    bias: Array | None
-
-    def dense(self, rows: slice = slice(None)) -> Array:
-        """The weights that the integers stand for, in float32."""
-        return self.integers[rows] * self.scales[rows, None]
+    LAYER = "layer"
+    KEYS_AND_VALUES = "kv"
+    HEAD = "head"
 
 
-@dataclass(frozen=True)
-class Weights:
-    """A part's tensors, by their Transformers names."""
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A piece of a decoder, with its tensors by their Transformers names.
 
-    linears: dict[str, Linear]
-    norms: dict[str, Array]
+    Its K is the true K less `key_centre`, if it has one. With `tiered`, it takes the input that chooses a
+    tier.
+    """
 
-
-def part_graphs(arch: Architecture, part: Part, weights: Weights, settings: Settings) -> list[Graph]:
-    """One graph per chunk size, largest first."""
-    return [Decoder(arch, part, weights, rows, settings.history).build() for rows in settings.chunks]
+    arch: Architecture
+    role: Role
+    layer: int
+    linears: Mapping[str, "Matrix"]
+    norms: Mapping[str, Array]
+    history: int
+    tiered: bool = False
+    key_centre: Array | None = None
 
 
 class Decoder:
-    """Builds one part's graph for chunks of `rows` tokens."""
+    """Builds a piece's graph for chunks of `rows` tokens that attend to the first `slots` of the history."""
 
-    def __init__(self, arch: Architecture, part: Part, weights: Weights, rows: int, history: int) -> None:
-        self.arch, self.part, self.weights, self.rows, self.history = arch, part, weights, rows, history
-        self.b = b = Builder(part.graph_name(rows))
-        declared = interface.inputs(arch, part, rows)
+    def __init__(self, piece: Piece, name: str, rows: int, slots: int) -> None:
+        self.piece, self.arch, self.rows, self.slots = piece, piece.arch, rows, slots
+        self.prefix = names.in_layer(piece.layer, "")
+        self.b = b = Builder(name)
         self.inputs = {
-            name: b.cast(b.input(name, shape, "float32"), "float16") for name, shape in declared.items()
+            n: b.cast(b.input(n, shape, "float32"), "float16") for n, shape in self.passed().items()
         }
         self.new_kv: list[Tensor] = []
 
+    def passed(self) -> dict[str, Shape]:
+        """The inputs that the driver passes, in its order."""
+        piece, rows = self.piece, self.rows
+        shapes: dict[str, Shape] = {interface.HIDDEN_IN: (rows, 1, self.arch.hidden)}
+        if piece.role != Role.HEAD:
+            shapes |= dict.fromkeys(self.rotary_inputs(), (rows, self.arch.head_dim))
+        if piece.role == Role.LAYER:
+            shapes[interface.CHUNK_MASK] = (1, 1, rows, rows)
+            if piece.tiered:
+                shapes[interface.TIER] = (1, 1, 1, self.slots)
+        return shapes
+
+    def rotary_inputs(self) -> list[str]:
+        return [interface.COS, interface.SIN] + [interface.COS_LESS_ONE] * (self.piece.key_centre is not None)
+
     def build(self) -> Graph:
-        b, shapes = self.b, interface.outputs(self.arch, self.part, self.rows)
-        x = b.reshape(self.inputs[interface.HIDDEN_IN], self.rows, self.arch.hidden)
-        if self.part.is_head:
-            results = {interface.LOGITS: self.linear(self.norm(x, names.FINAL_NORM), names.HEAD)}
+        b, arch, rows = self.b, self.arch, self.rows
+        x = b.reshape(self.inputs[interface.HIDDEN_IN], rows, arch.hidden)
+        results = {}
+        if self.piece.role == Role.HEAD:
+            results[interface.LOGITS] = self.linear(self.norm(x, names.FINAL_NORM), names.HEAD)
         else:
-            self.prepare_attention()
-            results = {interface.HIDDEN_OUT: self.layer(x), interface.NEW_KV: b.concat(self.new_kv, 0)}
+            self.rotary = {
+                n: b.reshape(self.inputs[n], 1, 1, rows, arch.head_dim) for n in self.rotary_inputs()
+            }
+            if self.piece.role == Role.LAYER:
+                self.prepare_mask()
+                results[interface.HIDDEN_OUT] = self.layer(x)
+            else:
+                pair = self.keys_and_values(self.norm(x, self.prefix + names.INPUT_NORM))
+                self.new_kv = [b.concat(groups, 1) for groups in pair]
+            results[interface.NEW_KV] = b.concat(self.new_kv, 0)
+        shapes = {
+            interface.LOGITS: (1, rows, arch.vocabulary),
+            interface.HIDDEN_OUT: (rows, 1, arch.hidden),
+            interface.NEW_KV: (2, arch.kv_heads, rows, arch.head_dim),
+        }
         for name, result in results.items():
             b.output(name, b.cast(b.reshape(result, *shapes[name]), "float32"))
         return b.graph
 
-    def prepare_attention(self) -> None:
-        """What all heads share: the rotary rows, and one mask over history and chunk."""
-        b, rows = self.b, self.rows
-        self.cos, self.sin = (
-            b.reshape(self.inputs[n], 1, 1, rows, self.arch.head_dim) for n in (interface.COS, interface.SIN)
+    def prepare_mask(self) -> None:
+        """One mask over history and chunk, which all heads share."""
+        b = self.b
+        mask = self.in_tier(b.input(interface.HISTORY_MASK, (1, 1, 1, self.piece.history), "float16"), 3)
+        # The zeros change nothing, but a compiler may drop an input that nothing reads.
+        self.history_mask = b.add(mask, self.inputs[interface.TIER]) if self.piece.tiered else mask
+        self.mask = b.concat(
+            [b.tile(self.history_mask, 1, 1, self.rows, 1), self.inputs[interface.CHUNK_MASK]], 3
         )
-        self.history_mask = b.input(interface.HISTORY_MASK, (1, 1, 1, self.history), "float16")
-        self.mask = b.concat([b.tile(self.history_mask, 1, 1, rows, 1), self.inputs[interface.CHUNK_MASK]], 3)
+
+    def in_tier(self, history: Tensor, axis: int) -> Tensor:
+        """Every tier binds the whole history, since a phone registers each buffer once, in one shape."""
+        return self.b.cut(
+            history, [size for size in (self.slots, self.piece.history - self.slots) if size], axis
+        )[0]
 
     def layer(self, x: Tensor) -> Tensor:
-        b, prefix = self.b, names.in_layer(self.part.index, "")
+        b, prefix = self.b, self.prefix
         h = self.norm(x, prefix + names.INPUT_NORM)
         q = self.project_heads(h, prefix + names.Q, prefix + names.Q_NORM, self.arch.head_dim**-0.5)
-        k = self.project_heads(h, prefix + names.K, prefix + names.K_NORM)
-        v = self.project_heads(h, prefix + names.V)
-        attended = self.attend(q, k, v)
+        attended = self.attend(q, *self.keys_and_values(h))
         b.tap("Q", q)
         b.tap("attention", [attended])
         x = b.add(x, self.linear(attended, prefix + names.O))
@@ -90,6 +128,25 @@ class Decoder:
         gates, ups = (self.slices(h, prefix + name, WIDEST_PROJECTION) for name in (names.GATE, names.UP))
         inner = b.concat([b.multiply(b.silu(gate), up) for gate, up in zip(gates, ups, strict=True)], 1)
         return b.add(x, self.linear(inner, prefix + names.DOWN))
+
+    def keys_and_values(self, h: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        keys = self.project_heads(h, self.prefix + names.K, self.prefix + names.K_NORM)
+        if self.piece.key_centre is not None:
+            keys = self.add_turn(keys, self.piece.key_centre)
+        return keys, self.project_heads(h, self.prefix + names.V)
+
+    def add_turn(self, groups: list[Tensor], centre: Array) -> list[Tensor]:
+        """Adds rope(centre) - centre, which is small, to keys whose projection left the centre out."""
+        b, results = self.b, []
+        ends = np.cumsum([group.shape[1] for group in groups])
+        for number, (group, own) in enumerate(zip(groups, np.split(centre, ends[:-1]), strict=True)):
+            terms = {interface.COS_LESS_ONE: own, interface.SIN: np.roll(own, own.shape[1] // 2, 1)}
+            turn = [
+                b.multiply(self.rotary[name], b.constant(f"centre_{number}_{name}", values[None, :, None]))
+                for name, values in terms.items()
+            ]
+            results.append(b.add(group, b.add(*turn)))
+        return results
 
     def attend(self, q: list[Tensor], k: list[Tensor], v: list[Tensor]) -> Tensor:
         """Attention one head at a time, which keeps each head's scores in the NPU's fast memory."""
@@ -103,15 +160,15 @@ class Decoder:
 
     def with_history(self, new: list[Tensor]) -> list[Tensor]:
         """Each head's history followed by this chunk."""
-        past = self.b.split(self.exchange_state(new)[0], self.arch.kv_heads, 1)
+        past = self.b.split(self.in_tier(self.exchange_state(new)[0], 2), self.arch.kv_heads, 1)
         return [self.b.concat(pair, 2) for pair in zip(past, self.single_heads(new), strict=True)]
 
     def exchange_state(self, new: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Hands the runtime this chunk's K or V. Returns the history so far, and the new rows whole."""
-        b, index = self.b, len(self.new_kv)
-        joined = b.reshape(b.concat(new, 1), *interface.state_shape(self.arch, self.rows))
+        b, index, arch = self.b, len(self.new_kv), self.arch
+        joined = b.reshape(b.concat(new, 1), 1, arch.kv_heads, self.rows, arch.head_dim)
         self.new_kv.append(b.output(interface.STATE_OUT.format(index), joined))
-        shape = interface.state_shape(self.arch, self.history)
+        shape = (1, arch.kv_heads, self.piece.history, arch.head_dim)
         return b.input(interface.STATE_IN.format(index), shape, "float16"), self.new_kv[-1]
 
     def single_heads(self, groups: list[Tensor]) -> list[Tensor]:
@@ -125,9 +182,9 @@ class Decoder:
         b, size = self.b, self.arch.head_dim
         width = size if self.arch.hidden <= PER_HEAD_HIDDEN else max(size, WIDEST_PROJECTION // size * size)
         groups = []
-        for flat in self.slices(x, name, width, 1 if norm in self.weights.norms else scale):
+        for flat in self.slices(x, name, width, 1 if norm in self.piece.norms else scale):
             count = flat.shape[1] // size
-            if norm in self.weights.norms:
+            if norm and norm in self.piece.norms:
                 # In two dimensions: in four, compiled RmsNorm is wrong for some head counts, such as 12.
                 flat = self.norm(b.reshape(flat, self.rows * count, size), norm, scale)
             if count == 1 or self.rows == 1:
@@ -140,23 +197,22 @@ class Decoder:
     def rotate(self, x: Tensor) -> Tensor:
         b = self.b
         swapped = b.concat(b.split(x, 2, 3)[::-1], 3)
-        return b.add(b.multiply(x, self.cos), b.multiply(swapped, self.sin))
+        return b.add(
+            b.multiply(x, self.rotary[interface.COS]), b.multiply(swapped, self.rotary[interface.SIN])
+        )
 
     def norm(self, x: Tensor, name: str, scale: float = 1) -> Tensor:
-        return self.b.rms_norm(x, _identifier(name), self.weights.norms[name] * scale, self.arch.eps)
+        return self.b.rms_norm(x, _identifier(name), self.piece.norms[name] * scale, self.arch.eps)
 
     def linear(self, x: Tensor, name: str) -> Tensor:
         return self.b.concat(self.slices(x, name, WIDEST_PROJECTION), 1)
 
     def slices(self, x: Tensor, name: str, width: int, scale: float = 1) -> list[Tensor]:
-        """A projection, `width` outputs at a time."""
-        weight, results = self.weights.linears[name], []
-        for start in range(0, len(weight.scales), width):
-            rows = slice(start, start + width)
-            bias = None if weight.bias is None else weight.bias[rows] * scale
-            label = f"{_identifier(name)}_{start}"
-            results.append(self.b.linear(x, label, weight.integers[rows], weight.scales[rows] * scale, bias))
-        return results
+        matrix, centre = self.piece.linears[name], self.piece.key_centre
+        if centre is not None and name == self.prefix + names.K:
+            assert matrix.bias is not None
+            matrix = replace(matrix, bias=matrix.bias - centre.ravel())
+        return self.b.slices(x, _identifier(name), Projection(name, matrix, factor=scale), width)
 
 
 def _identifier(name: str) -> str:

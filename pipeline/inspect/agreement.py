@@ -4,22 +4,19 @@ from collections.abc import Iterator
 from math import prod
 from posixpath import normpath
 
-from pipeline.check.plugin import Plugin
 from pipeline.chips import CHIPS
 from pipeline.errors import BadInput
 from pipeline.files.documents import read_json
 from pipeline.graph import interface
 from pipeline.inspect.contents import Contents
 from pipeline.mnn.configs import require_file
+from pipeline.mnn.driver import Plugin
 from pipeline.pack.discover import CHIP_NAME
 from pipeline.pack.manifest import ChipEntry, version_key
 from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER
 from pipeline.pack.tree import LocalTree
 from pipeline.qnn.compiler import runtime_of
 from pipeline.qnn.readback import BinaryInfo
-
-# MNN's runtime binds the tensors with this prefix by itself.
-STATE_PREFIX = "_mnn_"
 
 
 def soc_of(binary: BinaryInfo) -> str | None:
@@ -69,7 +66,7 @@ def _against_plugin(plugin: Plugin, binary: BinaryInfo) -> Iterator[str]:
     for graph, dims, shapes in zip(binary.graphs, plugin.input_dims, plugin.output_shapes, strict=True):
         inputs, outputs = ({t.name: prod(t.shape) for t in side} for side in (graph.inputs, graph.outputs))
         states = {interface.STATE_IN.format(n): prod(shape) for n, shape in enumerate(plugin.state_shapes)}
-        passed = {name: size for name, size in inputs.items() if not name.startswith(STATE_PREFIX)}
+        passed = {name: size for name, size in inputs.items() if not name.startswith(interface.STATE_PREFIX)}
         if passed.keys() != set(plugin.inputs) or prod(passed.values()) != prod(dims):
             yield f"has other inputs in {graph.name} than {DRIVER} passes"
         if any(outputs.get(name) != prod(shape) for name, shape in zip(plugin.outputs, shapes, strict=True)):

@@ -5,25 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.check.plugin import Plugin
-from pipeline.mnn.flat import DAMAGE
-from pipeline.mnn.model import MAX_GRAPH_BYTES
-from pipeline.mnn.net import Net
-from pipeline.mnn.schema import OpType
+from pipeline.mnn.driver import Driver
 from pipeline.pack.manifest import version_key
 from pipeline.pack.runtime_config import DRIVER
 from pipeline.qnn.compiler import runtime_of
 from pipeline.qnn.readback import BinaryInfo, read_binaries
 
 BINARIES = "qnn/graph*.bin"
-
-
-@dataclass(frozen=True)
-class Driver:
-    """A qnn/llm.mnn, and its calls to the NPU."""
-
-    net: Net
-    plugins: list[Plugin]
 
 
 @dataclass(frozen=True)
@@ -49,7 +37,7 @@ def read_contents(libraries: Path, folders: Sequence[Path]) -> dict[Path, Conten
         folder: Contents(
             folder,
             {path.relative_to(folder).as_posix(): found[path] for path in inside},
-            _read_driver(folder / DRIVER),
+            Driver.read(folder / DRIVER),
         )
         for folder, inside in paths.items()
     }
@@ -57,14 +45,3 @@ def read_contents(libraries: Path, folders: Sequence[Path]) -> dict[Path, Conten
 
 def _by_number(path: Path) -> tuple[str, int, str]:
     return re.sub("[0-9]", "", path.name), len(path.name), path.name
-
-
-def _read_driver(path: Path) -> Driver | None:
-    if not path.is_file() or path.stat().st_size > MAX_GRAPH_BYTES:
-        return None
-    try:
-        net = Net(path.read_bytes())
-        plugins = [Plugin.read(op) for op in net.of_kind(OpType.PLUGIN)]
-    except (*DAMAGE, TypeError):
-        return None
-    return Driver(net, plugins) if plugins else None

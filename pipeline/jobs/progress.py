@@ -10,8 +10,8 @@ from rich.table import Column
 class Progress:
     """Work is counted in any unit; `total` is all of it."""
 
-    def __init__(self, total: float) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False)
+    def __init__(self, total: float, *, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
         label = Column(no_wrap=True, overflow="ellipsis", ratio=1)
         self._bar = progress.Progress(
             progress.BarColumn(20),
@@ -38,6 +38,13 @@ class Progress:
     def show(self, labels: Sequence[str]) -> None:
         """What is running now."""
         self._bar.update(self._task, description="; ".join(labels))
+
+    def leave(self, label: str, rest: float) -> None:
+        """One piece of work has ended, and `rest` is left.
+
+        Work that turns up late never moves the bar back.
+        """
+        self.finish(label, max(0, self._total - rest - self._done))
 
     def finish(self, label: str, amount: float) -> None:
         """One piece of work has ended."""

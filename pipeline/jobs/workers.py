@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pipeline.errors import CouldNotFinish, NpupackError
+from pipeline.errors import BadInput, CouldNotFinish, NpupackError
 from pipeline.jobs.cache import LOG_PREFIX, cache_folder
 
 T = TypeVar("T")
@@ -116,6 +116,16 @@ class Workers:
             self._stopped = True
             for process in list(self._running):
                 _kill(process)
+
+
+def time_limit() -> float:
+    """The seconds that native code gets for one step: to compile a binary, or to run one chunk."""
+    text = os.environ.get(TIME_LIMIT_VARIABLE) or "1800"
+    if not text.isdecimal() or not 0 < int(text) < 10**6:
+        raise BadInput(
+            f"{TIME_LIMIT_VARIABLE} is {text!r}. Set it to a whole number of seconds, or unset it."
+        )
+    return int(text)
 
 
 def describe_exit(status: int) -> str:

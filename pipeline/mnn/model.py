@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,6 @@ from pipeline import architecture as names
 from pipeline.architecture import Architecture
 from pipeline.errors import BadInput
 from pipeline.graph.ir import Array
-from pipeline.graph.parts import Part
 from pipeline.mnn.configs import Configs, require_file, unsupported
 from pipeline.mnn.decoder_tensors import DecoderTensors
 from pipeline.mnn.embedding import read_embedding
@@ -32,9 +31,9 @@ class Tensors:
     linears: dict[str, Matrix]
     norms: dict[str, Array]
 
-    def of(self, part: Part) -> "Tensors":
-        """Those that one part computes with."""
-        own = (names.HEAD, names.FINAL_NORM) if part.is_head else names.in_layer(part.index, "")
+    def of(self, layer: int | None) -> "Tensors":
+        """Those of one layer, or for None the final norm and lm_head."""
+        own = (names.HEAD, names.FINAL_NORM) if layer is None else names.in_layer(layer, "")
         return Tensors(
             {name: matrix for name, matrix in self.linears.items() if name.startswith(own)},
             {name: gamma for name, gamma in self.norms.items() if name.startswith(own)},
@@ -43,10 +42,6 @@ class Tensors:
     def digests(self) -> dict[str, str]:
         linears = {name: matrix.digest() for name, matrix in self.linears.items()}
         return linears | {name: hashlib.sha256(gamma.data).hexdigest() for name, gamma in self.norms.items()}
-
-    def loaded(self) -> "Tensors":
-        """The same, holding their bytes instead of paths."""
-        return replace(self, linears={name: matrix.loaded() for name, matrix in self.linears.items()})
 
 
 @dataclass(frozen=True)

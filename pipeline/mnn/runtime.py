@@ -11,24 +11,25 @@ from typing import Any
 import numpy as np
 
 from pipeline import architecture as names
-from pipeline.errors import BadInput, CouldNotFinish
+from pipeline.errors import CouldNotFinish
 from pipeline.files.atomic import scratch
 from pipeline.files.documents import dump_json
-from pipeline.files.paths import PASSAGE
 from pipeline.graph.ir import Array
-from pipeline.jobs.workers import Crashed, Workers
-from pipeline.mnn.configs import DEFAULT_NAMES
+from pipeline.jobs.workers import Workers, time_limit
+from pipeline.mnn.configs import DEFAULT_NAMES, Configs
 from pipeline.mnn.decoder_tensors import linear_ops
 from pipeline.mnn.model import Model
 from pipeline.mnn.net import Net, Op
 from pipeline.mnn.schema import OpType
 
+# MNN gets at most about this many of the layers' weights at a time, which it holds in float32.
+WINDOW_WEIGHTS = 320_000_000
 
-def _open(model: Model, graph: bytes | bytearray, folder: Path) -> Any:
+
+def open_llm(configs: Configs, graph: bytes | bytearray, folder: Path) -> Any:
     """MNN's `Llm` on the download's files and this graph, computing in float32 on one thread."""
     import MNN.llm
 
-    configs = model.configs
     own = {"llm_model": "llm.mnn", "precision": "high", "memory": "high", "thread_num": 1}
     files = {
         key: f"download/{configs.name(key)}" for key in ("llm_weight", "tokenizer_file", "embedding_file")
@@ -44,25 +45,6 @@ def _open(model: Model, graph: bytes | bytearray, folder: Path) -> Any:
     llm = MNN.llm.create("./config.json")
     llm.load()
     return llm
-
-
-def _tokenize(model: Model, folder: Path) -> list[int]:
-    # MNN loads the tokenizer before it looks at the graph, so an empty graph will do.
-    return _open(model, bytes(64), folder).tokenizer_encode(PASSAGE.read_text(encoding="utf-8"))
-
-
-def tokenize_passage(model: Model, work: Path) -> list[int]:
-    """The passage, by the download's own tokenizer."""
-    try:
-        with scratch(work) as folder:
-            tokens = Workers("fork").run("MNN's tokenizer", _tokenize, model, folder, time_limit=120)
-    except Crashed:
-        tokens = []
-    if not tokens or not 0 <= min(tokens) <= max(tokens) < model.arch.vocabulary:
-        raise BadInput(
-            f"{model.configs.path('tokenizer_file')} is damaged or from another model. Download it again."
-        )
-    return list(tokens)
 
 
 def why_not_runnable(model: Model) -> str | None:
@@ -105,11 +87,14 @@ def run_window(model: Model, tokens: Sequence[int], layers: range, work: Path, *
             (op,) = net.consumers[int(op.outputs[0])]
         op.params.array(0)[-1] = width
     with scratch(work) as folder:
-        return Workers("fork").run("MNN's CPU runtime", _forward, model, graph, tokens, folder)[None, -width:]
+        arguments = (model, graph, tokens, folder)
+        return Workers("fork").run("MNN's CPU runtime", _forward, *arguments, time_limit=time_limit())[
+            None, -width:
+        ]
 
 
 def _forward(model: Model, graph: bytearray, tokens: Sequence[int], folder: Path) -> Array:
-    llm = _open(model, graph, folder)
+    llm = open_llm(model.configs, graph, folder)
     if llm.context.status.name != "RUNNING":
         raise CouldNotFinish(
             f"MNN's own runtime cannot load {model.configs.path('llm_model')}. Download it again."

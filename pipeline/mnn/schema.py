@@ -36,7 +36,7 @@ PARAMETER_TAGS = {
     OpType.STRIDED_SLICE: 65,
 }
 
-MULTIPLY, MAXIMUM = 2, 9
+ADD, MULTIPLY, MAXIMUM = 0, 2, 9
 NEGATE, SINE, COSINE, SIGMOID, SILU = 1, 9, 10, 29, 34
 
 # For each element type: its DataType, and the slot of a Blob that holds such values.

@@ -3,23 +3,22 @@
 from typing import Any
 
 from pipeline.files.documents import dump_json
-from pipeline.settings import Settings
 
 CONFIG_QNN, LLM_CONFIG, DRIVER = "config_qnn.json", "qnn/llm_config.json", "qnn/llm.mnn"
 # These would send the runtime to other folders than the pack's.
 DROPPED = ("base_dir", "npu_model_dir")
 
 
+def binary_path(index: int) -> str:
+    """The place of a context binary in a chip's folder."""
+    return f"qnn/graph{index}.bin"
+
+
 def runtime_configs(
-    config: dict[str, Any], llm_config: dict[str, Any], settings: Settings
+    config: dict[str, Any], llm_config: dict[str, Any], of_layout: dict[str, Any]
 ) -> dict[str, bytes]:
     """MNN opens neither of the download's files for a pack, so all their keys carry over."""
-    own = {
-        "llm_model": DRIVER,
-        "llm_config": LLM_CONFIG,
-        "backend_type": "cpu",
-        "chunk_limits": settings.chunks,
-    }
+    own = {"llm_model": DRIVER, "llm_config": LLM_CONFIG, "backend_type": "cpu", **of_layout}
     outer = {key: value for key, value in config.items() if key not in DROPPED}
     # The inner file wins over the outer one.
     inner = {key: value for key, value in llm_config.items() if key not in (*own, *DROPPED)}

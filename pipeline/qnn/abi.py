@@ -9,7 +9,6 @@ from ctypes import (
     Union,
     c_char_p,
     c_float,
-    c_int32,
     c_uint8,
     c_uint32,
     c_uint64,
@@ -72,7 +71,9 @@ DATA_TYPES = {
     "bool": 0x0508,
 }
 INPUT, OUTPUT, INNER, CONSTANT = 0, 1, 3, 4
-UNDEFINED = 0x7FFFFFFF
+DEFINED, UNDEFINED = 1, 0x7FFFFFFF
+# Each encoding's number, and the `struct` format of its fields.
+PER_TENSOR, PER_AXIS, PER_BLOCK = (0, "<fi"), (1, "<iIQ"), (11, "<I4xQQ")
 
 
 class Version(Structure):
@@ -97,17 +98,10 @@ class Config(Structure):
     _fields_ = (("option", c_uint32), ("custom", c_void_p), ("rest_of_union", c_uint8 * 64))
 
 
-class Quantization(Structure):
-    """With the union read as the per-axis encoding."""
+class TensorEncoding(Structure):
+    """`fields` is a union, laid out as the encoding of number `kind` has it."""
 
-    _fields_ = (
-        ("definition", c_uint32),
-        ("encoding", c_uint32),
-        ("axis", c_int32),
-        ("count", c_uint32),
-        ("scale_offsets", c_void_p),
-        ("rest_of_union", c_uint8 * 16),
-    )
+    _fields_ = (("definition", c_uint32), ("kind", c_uint32), ("fields", c_uint64 * 4))
 
 
 class TensorFields(Structure):
@@ -117,7 +111,7 @@ class TensorFields(Structure):
         ("role", c_uint32),
         ("format", c_uint32),
         ("dtype", c_uint32),
-        ("quantization", Quantization),
+        ("encoding", TensorEncoding),
         ("rank", c_uint32),
         ("dims", POINTER(c_uint32)),
         ("memory_type", c_uint32),

@@ -1,29 +1,18 @@
 """Two compilers, one contract: graphs in, a binary out that has been read back. For worker processes."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.graph.ir import Graph
-from pipeline.jobs.workers import TIME_LIMIT_VARIABLE, Workers
+from pipeline.jobs.workers import Workers, time_limit
 from pipeline.qnn.compiler import Compiler, Target
 from pipeline.qnn.dlc import write_dlcs
 from pipeline.qnn.generator import generate
 from pipeline.qnn.htp import Context
 from pipeline.qnn.readback import BinaryInfo, read_binary
 from pipeline.qnn.verify import differences
-
-
-def time_limit() -> float:
-    """The seconds that one binary may take to compile."""
-    text = os.environ.get(TIME_LIMIT_VARIABLE) or "1800"
-    if not text.isdecimal() or not 0 < int(text) < 10**6:
-        raise BadInput(
-            f"{TIME_LIMIT_VARIABLE} is {text!r}. Set it to a whole number of seconds, or unset it."
-        )
-    return int(text)
 
 
 class Compilation:

@@ -28,8 +28,7 @@ class Compiler:
     def kind(self) -> str:
         return "sdk" if self.generator else "embedded"
 
-    @property
-    def identity(self) -> tuple[str, str]:
+    def key(self) -> tuple[str, str]:
         """What decides its output, wherever it is installed."""
         return self.kind, self.build_id
 
@@ -91,11 +90,30 @@ def _probe(libraries: Path, writes_dlc: bool) -> str:
 
 OPTIMIZATION = 3
 HVX_THREADS = 4
+FUSION = "advanced_activation_fusion"
 
 
 @dataclass(frozen=True)
 class Target:
-    """The chip, and whether the graphs of a binary store their weights once."""
+    """The chip, and whether the graphs of a binary store their weights once.
+
+    `fuse_activations` is the compiler's own default, under which SiLU is off by up to 18% for negative
+    gates. No build asks for it, but the first packs were compiled with it.
+    """
 
     chip: Chip
     share_weights: bool
+    fuse_activations: bool = False
+
+    def __str__(self) -> str:
+        return self.chip.name
+
+    @property
+    def options(self) -> dict[str, int | bool]:
+        """As a manifest records them."""
+        return {
+            "optimization": OPTIMIZATION,
+            "vtcm_mb": self.chip.vtcm_mb,
+            "hvx_threads": HVX_THREADS,
+            FUSION: self.fuse_activations,
+        }

@@ -1,11 +1,12 @@
 """Hand a graph description to a QNN backend, tensor by tensor and op by op."""
 
+import struct
 from ctypes import byref, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
 
-from pipeline.graph.ir import Array, Graph, Op, Param, Tensor
+from pipeline.graph.ir import Array, Graph, Op, Param, PerAxis, PerBlock, PerTensor, Tensor
 from pipeline.qnn import abi
 from pipeline.qnn.library import Library
 
@@ -39,19 +40,36 @@ class Emitter:
         fields.role = role if tensor.data is None else abi.CONSTANT
         fields.dtype = abi.DATA_TYPES[tensor.dtype]
         fields.rank, fields.dims = len(tensor.shape), (c_uint32 * len(tensor.shape))(*tensor.shape)
-        fields.quantization = abi.Quantization(abi.UNDEFINED, abi.UNDEFINED)
-        if tensor.scales is not None:
-            pairs = np.zeros(len(tensor.scales), SCALE_OFFSET)
-            pairs["scale"] = tensor.scales
-            self._memory.append(pairs)
-            defined, per_axis = 1, 1
-            fields.quantization = abi.Quantization(defined, per_axis, 0, len(pairs), pairs.ctypes.data)
+        fields.encoding = self._encoding(tensor)
         if tensor.data is not None:
             self._memory.append(np.ascontiguousarray(tensor.data))
             attach(declared, self._memory[-1])
         self._library.call("tensorCreateGraphTensor", self.handle, byref(declared), about=tensor.name)
         self._tensors[tensor.name] = declared
         return declared
+
+    def _encoding(self, tensor: Tensor) -> abi.TensorEncoding:
+        def address(values: Array) -> int:
+            self._memory.append(values)
+            return values.ctypes.data
+
+        values: tuple[float, ...]
+        match tensor.encoding:
+            case None:
+                return abi.TensorEncoding(abi.UNDEFINED, abi.UNDEFINED)
+            case PerTensor(scale, offset):
+                (kind, layout), values = abi.PER_TENSOR, (scale, offset)
+            case PerAxis(scales, axis):
+                pairs = np.zeros(len(scales), SCALE_OFFSET)
+                pairs["scale"] = scales
+                (kind, layout), values = abi.PER_AXIS, (axis, len(pairs), address(pairs))
+            case PerBlock(bits, scales, offsets):
+                block = np.array([1, tensor.shape[1] // scales.shape[1]], np.uint32)
+                pairs = np.stack([scales, offsets], -1, dtype=np.float32)
+                (kind, layout), values = abi.PER_BLOCK, (bits, address(block), address(pairs))
+        encoding = abi.TensorEncoding(abi.DEFINED, kind)
+        struct.pack_into(layout, encoding.fields, 0, *values)
+        return encoding
 
     def _param(self, op_name: str, name: str, value: Param) -> abi.Param:
         param = abi.Param(isinstance(value, tuple), name.encode())

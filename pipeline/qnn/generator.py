@@ -11,7 +11,7 @@ from pipeline.errors import CouldNotFinish
 from pipeline.files.atomic import scratch
 from pipeline.files.documents import dump_json
 from pipeline.jobs.workers import describe_exit
-from pipeline.qnn.compiler import DLC_MODEL, EXTENSIONS, HVX_THREADS, OPTIMIZATION, Compiler, Target
+from pipeline.qnn.compiler import DLC_MODEL, EXTENSIONS, FUSION, HVX_THREADS, OPTIMIZATION, Compiler, Target
 from pipeline.qnn.library import HTP
 
 LOADER_FAILED = 127
@@ -27,6 +27,7 @@ def generate(compiler: Compiler, dlcs: Sequence[Path], target: Target, binary: P
         "O": OPTIMIZATION,
         "fp16_relaxed_precision": 1,
         "hvx_threads": HVX_THREADS,
+        FUSION: target.fuse_activations,
     }
     htp_config = {
         "graphs": [graph_settings],

@@ -40,13 +40,14 @@ class Context:
 
     def graph_options(self) -> Any:
         """The options that every graph is compiled with."""
-        optimization, precision, vtcm, threads = 1, 2, 3, 6
+        optimization, precision, vtcm, threads, fusion = 1, 2, 3, 6, 15
         finalize_level, float16 = 3, 1
         return self.backend.options(
             ("<I4xIf", optimization, finalize_level, OPTIMIZATION),
             ("<I4xI", precision, float16),
             ("<I4xI", vtcm, self.target.chip.vtcm_mb),
             ("<I4xQ", threads, HVX_THREADS),
+            ("<I4x?", fusion, self.target.fuse_activations),
         )
 
     def compile(self, graphs: Sequence[Graph], profile: c_void_p | None = None) -> "Context":

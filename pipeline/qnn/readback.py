@@ -1,6 +1,7 @@
 """What a context binary really holds, as Qualcomm's system library reads it."""
 
 import re
+import struct
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 
 from pipeline.errors import BadInput
 from pipeline.files.hashing import is_lfs_pointer
-from pipeline.graph.ir import Array, Shape
+from pipeline.graph.ir import Array, PerTensor, Shape
 from pipeline.jobs.workers import Crashed, Workers
 from pipeline.qnn import abi
 from pipeline.qnn.library import SYSTEM, Library, QnnError
@@ -20,13 +21,14 @@ BUILD_ID = re.compile(rb"v?[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}(\.[!-~]*)?")
 TYPE_NAMES = {code: name for name, code in abi.DATA_TYPES.items()}
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class TensorInfo:
-    """An input or an output."""
+    """An input or an output. An integer one has an `encoding`."""
 
     name: str
     dtype: str
     shape: Shape
+    encoding: PerTensor | None = None
 
 
 @dataclass(frozen=True)
@@ -112,12 +114,17 @@ def describe_tensor(tensor: abi.Tensor) -> TensorInfo:
     """A tensor's name, type and shape."""
     fields = tensor.v1
     dtype = TYPE_NAMES.get(fields.dtype, hex(fields.dtype))
-    return TensorInfo(fields.name.decode(errors="replace"), dtype, tuple(fields.dims[: fields.rank]))
+    (kind, layout), encoding = abi.PER_TENSOR, None
+    if (fields.encoding.definition, fields.encoding.kind) == (abi.DEFINED, kind) and "int" in dtype:
+        encoding = PerTensor(*struct.unpack_from(layout, fields.encoding.fields))
+    return TensorInfo(
+        fields.name.decode(errors="replace"), dtype, tuple(fields.dims[: fields.rank]), encoding
+    )
 
 
 def _describe_graph(info: abi.GraphInfoFields) -> GraphInfo:
     has_settings, has_memory = (
-        info.blob_size >= sizeof(struct) for struct in (abi.HtpGraphBlob, abi.HtpGraphBlobs)
+        info.blob_size >= sizeof(blob) for blob in (abi.HtpGraphBlob, abi.HtpGraphBlobs)
     )
     settings = info.blob.contents.settings if has_settings else abi.HtpGraphBlob()
     memory = info.blob.contents.memory if has_memory else abi.HtpGraphMemory()

@@ -1,8 +1,11 @@
 """Hold a binary to what was asked for. Both compilers can report success over a wrong result."""
 
+import math
 from collections.abc import Iterator, Sequence
 
-from pipeline.graph.ir import Graph, Tensor
+import numpy as np
+
+from pipeline.graph.ir import Graph, PerBlock, PerTensor, Tensor
 from pipeline.qnn.compiler import OPTIMIZATION, Target, runtime_of
 from pipeline.qnn.readback import BinaryInfo, TensorInfo
 
@@ -34,16 +37,29 @@ def differences(found: BinaryInfo, graphs: Sequence[Graph], target: Target, buil
             ("inputs", info.inputs, graph.inputs),
             ("outputs", info.outputs, graph.outputs),
         ):
-            if odd := sorted(set(has) ^ set(map(_info, wants))):
-                yield f"{graph.name} has other {side} than were asked for, starting at {odd[0].name}"
-    weights = sum(
-        t.data.size for op in graphs[0].ops for t in op.inputs if t.data is not None and t.dtype == "int8"
-    )
+            if odd := sorted(each.name for each in set(has) ^ set(map(_info, wants))):
+                yield f"{graph.name} has other {side} than were asked for, starting at {odd[0]}"
+    weights = sum(_least_bytes(tensor) for tensor in graphs[0].constants if tensor.source)
     if found.size < weights:
-        yield f"its {found.size} bytes cannot hold {weights} weights"
+        yield f"its {found.size} bytes cannot hold {weights} bytes of weights"
     if target.share_weights and len(graphs) > 1 and all(g.shared_weight_bytes == 0 for g in found.graphs):
         yield "its graphs do not share their weights, as when weight_sharing_enabled is ignored"
 
 
 def _info(tensor: Tensor) -> TensorInfo:
-    return TensorInfo(tensor.name, tensor.dtype, tensor.shape)
+    encoding = tensor.encoding
+    stored = (
+        PerTensor(float(np.float32(encoding.scale)), encoding.offset)
+        if isinstance(encoding, PerTensor)
+        else None
+    )
+    return TensorInfo(tensor.name, tensor.dtype, tensor.shape, stored)
+
+
+def _least_bytes(weights: Tensor) -> int:
+    bits = (
+        weights.encoding.bits
+        if isinstance(weights.encoding, PerBlock)
+        else 8 * np.dtype(weights.dtype).itemsize
+    )
+    return math.prod(weights.shape) * bits // 8

@@ -37,6 +37,10 @@ class Source:
     repo: str | None = None
     revision: str | None = None
 
+    def key(self) -> object:
+        """What decides the result of a job on it."""
+        return self.kind, self.files
+
     @property
     def pairing(self) -> Pairing:
         return {"repo": self.repo, "revision": self.revision, "files": self.files}

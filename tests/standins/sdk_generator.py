@@ -23,6 +23,7 @@ GRAPH_KEYS = {
     "O": int,
     "fp16_relaxed_precision": int,
     "hvx_threads": int,
+    "advanced_activation_fusion": bool,
 }
 DEVICE_KEYS = {"soc_id": int, "soc_model": int, "dsp_arch": str}
 ARCHITECTURES = {0: "v68", 43: "v73", 57: "v75", 69: "v79", 87: "v81"}
@@ -95,6 +96,7 @@ def compile_dlc(context, system, dlc, settings_of):
         ("<I4xI", 2, settings["fp16_relaxed_precision"]),
         ("<I4xI", 3, settings["vtcm_mb"]),
         ("<I4xQ", 6, settings["hvx_threads"]),
+        ("<I4x?", 15, settings.get("advanced_activation_fusion", True)),
     )
     backend.call("graphSetConfig", graph, options)
     backend.call("graphFinalize", graph, None, None)

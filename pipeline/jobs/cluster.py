@@ -1,41 +1,47 @@
-"""Compile and emulate on Dask workers. A job carries its weights and returns its files: no shared disk."""
+"""Run jobs on Dask workers. A job carries its arguments' content and returns its files: no shared disk."""
 
 import multiprocessing
 import pickle
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from distributed import Client, KilledWorker, get_worker
 
-from pipeline.build.runner import Runner
-from pipeline.build.tasks import PartSpec
-from pipeline.build.toolchain import fingerprint
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError
 from pipeline.files.hashing import list_files
 from pipeline.jobs.cache import Cache
-from pipeline.qnn.compiler import Compiler, find_compiler
+from pipeline.jobs.runner import Runner
 
 CONNECT_SECONDS = 10
 # How long a build waits while the scheduler has no worker at all.
 PATIENCE_SECONDS = 60
 
-Toolchain = tuple[tuple[str, str], str]
+
+class Equipment(Protocol):
+    """What every worker must have, as the machine that starts the work has it."""
+
+    @property
+    def preload(self) -> Sequence[str]:
+        """The modules that a worker imports once, for all of its jobs."""
+
+    def require(self) -> None:
+        """Raises BadInput on a machine that has something else."""
+
+    def adopt(self, argument: Any) -> Any:
+        """The argument as this machine has it, such as the same tool in another place."""
 
 
-class Cluster(Runner):
-    """A connection to a scheduler whose workers all have this machine's compiler and npupack."""
+class Cluster:
+    """A connection to a scheduler whose workers all have the same equipment."""
 
-    def __init__(self, address: str, compiler: Compiler, cache: Cache) -> None:
-        super().__init__(cache)
-        self.address, self.stopped = address, threading.Event()
+    def __init__(self, address: str, equipment: Equipment, cache: Cache) -> None:
+        self.address, self.equipment, self.cache = address, equipment, cache
+        self.slots, self.stopped = 0, threading.Event()
         warnings.filterwarnings("ignore", "Sending large graph")
-        self.toolchain = (compiler.identity, fingerprint())
         try:
             self.client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -46,9 +52,7 @@ class Cluster(Runner):
     def __enter__(self) -> "Cluster":
         try:
             self.client.wait_for_workers(1, timeout=PATIENCE_SECONDS)
-            for worker, outcome in self.client.run(
-                _require_toolchain, self.toolchain, on_error="return"
-            ).items():
+            for worker, outcome in self.client.run(_require, self.equipment, on_error="return").items():
                 if isinstance(outcome, BaseException):
                     raise BadInput(f"The worker {worker} is refused: {outcome}")
             self.slots = sum(self.client.nthreads().values())
@@ -72,13 +76,14 @@ class Cluster(Runner):
         )
 
     @contextmanager
-    def run(self, what: str, task: Callable[..., Any], *args: Any) -> Iterator[tuple[Any, Path]]:
-        """Dask gives the job to another worker if one dies."""
-        travelling = [replace(a, tensors=a.tensors.loaded()) if isinstance(a, PartSpec) else a for a in args]
+    def call(
+        self, what: str, function: Callable[..., Any], *args: Any, time_limit: float | None = None
+    ) -> Iterator[tuple[Any, Path]]:
+        """As `Runner.call`. Dask gives the job to another worker if one dies."""
+        travelling = [arg.loaded() if hasattr(arg, "loaded") else arg for arg in args]
         # Sent inside the task, not scattered, so that the scheduler still has it when a worker dies.
-        future = self.client.submit(
-            _run_on_worker, self.toolchain, pickle.dumps((what, task, travelling)), pure=False
-        )
+        job = pickle.dumps((what, function, travelling, time_limit))
+        future = self.client.submit(_run_on_worker, self.equipment, job, pure=False)
         result, files = self._wait(future, what)
         with self.cache.scratch() as folder:
             out = folder / "out"
@@ -110,33 +115,22 @@ class Cluster(Runner):
             ) from None
 
 
-@cache
-def _worker_compiler() -> Compiler:
+def _require(equipment: Equipment) -> None:
     # Dask marks its workers as daemons, which may not have children. Ours end with their parent anyway.
     multiprocessing.current_process().daemon = False
-    return find_compiler()
+    equipment.require()
 
 
-def _require_toolchain(wanted: Toolchain) -> None:
-    compiler = _worker_compiler()
-    if compiler.identity != tuple(wanted[0]):
-        raise BadInput(
-            f"it has {compiler}, and the build uses {' '.join(wanted[0])}. Give it the same "
-            "compiler (QNN_SDK_ROOT)."
-        )
-    if fingerprint() != wanted[1]:
-        raise BadInput("it has another npupack, or other pinned libraries, than the build. Install the same.")
-
-
-def _run_on_worker(wanted: Toolchain, job: bytes) -> tuple[Any, dict[str, bytes]]:
+def _run_on_worker(equipment: Equipment, job: bytes) -> tuple[Any, dict[str, bytes]]:
     address = get_worker().address
     try:
         # A worker may have joined after the build began.
-        _require_toolchain(wanted)
+        _require(equipment)
     except BadInput as error:
         raise BadInput(f"The worker {address} is refused: {error}") from None
-    what, task, args = pickle.loads(job)
-    # The same compiler, wherever this machine has it.
-    args = [_worker_compiler() if isinstance(arg, Compiler) else arg for arg in args]
-    with Runner(Cache()).run(f"{what} on {address}", task, *args) as (result, out):
+    what, function, args, time_limit = pickle.loads(job)
+    call = Runner(Cache(), preload=equipment.preload).call(
+        f"{what} on {address}", function, *map(equipment.adopt, args), time_limit=time_limit
+    )
+    with call as (result, out):
         return result, {name: (out / name).read_bytes() for name in list_files(out)}

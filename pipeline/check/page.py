@@ -9,6 +9,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from pipeline.check import measures
+from pipeline.check.report import describe_outcome
+from pipeline.wording import printable
 
 PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -30,35 +32,63 @@ def render_page(report: dict[str, Any], summary: str) -> bytes:
     """`summary` is the report as text. Chips with the same settings share their plots."""
     sections: dict[str, list[str]] = {}
     for chip, entry in report["chips"].items():
-        sections.setdefault("".join(_figures(entry["host_detail"])), []).append(chip)
+        sections.setdefault("".join(_figures(entry["host_detail"], entry["host"]["limits"])), []).append(chip)
     body = "".join(
         f'<h2>{", ".join(chips)}</h2><div class="plots">{plots}</div>' for plots, chips in sections.items()
     )
     title = f"{report['pack']}: check {'passed' if report['passed'] else 'failed'}"
+    if report["passed"] and not report["complete"]:
+        title = f"{report['pack']} {describe_outcome(report)}"
     text = "\n".join(filter(None, [summary, report["fault"]]))
-    return PAGE.format(title=html.escape(title), summary=html.escape(text), sections=body).encode()
+    return PAGE.format(
+        title=html.escape(title), summary=html.escape(text), sections=body + _identity(report)
+    ).encode()
 
 
-def _figures(detail: dict[str, Any]) -> list[str]:
+def _identity(report: dict[str, Any]) -> str:
+    """Exactly which pack the page is about."""
+    pairing = report["pairs_with"]
+    source = (
+        f"{pairing['repo']} at revision {pairing['revision']}" if pairing["revision"] else "a local source"
+    )
+    files = [file for entry in report["chips"].values() for file in entry["files"]]
+    lines = [
+        f"Checked by npupack {report['npupack']}.",
+        "",
+        f"The pack is made from {source}, with these sha256 hashes:",
+    ]
+    lines += [f"{file['sha256']}  {file['path']}" for file in pairing["files"]]
+    lines += ["", "The pack's own files:", f"{report['manifest_sha256']}  MANIFEST.json"]
+    lines += [f"{file['sha256']}  {file['path']}" for file in files]
+    text = "\n".join(map(printable, lines))
+    return f"<h2>What was checked</h2><pre>{html.escape(text)}</pre>"
+
+
+def _figures(detail: dict[str, Any], limits: dict[str, float]) -> list[str]:
     layers, positions, logits = detail["layers"], detail["positions"], detail["logits"]
     numbers = range(len(layers))
 
     def by_layer(figure: str) -> dict[str, list[float]]:
-        return {name: [layer[figure][name] for layer in layers] for name in layers[0][figure]}
+        return {name: [layer[figure].get(name, 0) for layer in layers] for name in layers[0][figure]}
 
     by_position = {"graph, worst layer": positions["graph_error"], "drift, last layer": positions["drift"]}
     headroom = {"headroom": [measures.FLOAT16_MAX / max(layer["peak"], 1) for layer in layers]}
-    kl = {"KL": logits["kl_by_position"]}
+    kl = []
+    if logits:
+        series, caption = (
+            {"KL": logits["kl_by_position"]},
+            "The pack's logits against the CPU model's, in nats.",
+        )
+        kl = [_plot("KL divergence by position", "position", logits["position"], series, None, caption)]
     gap = "The passage starts at position 0 and jumps, to end on the history's last slot."
     return [
-        _plot("Graph error by layer", "layer", numbers, by_layer("graph_error"), measures.GRAPH_LIMIT,
-              "The pack against the same integers in float32: relative error at the worst token."),
-        _plot("Drift from the download by layer", "layer", numbers, by_layer("drift"), measures.DRIFT_LIMIT,
+        _plot("Graph error by layer", "layer", numbers, by_layer("graph_error"), limits["graph_error"],
+              "The pack against its own weights in float32: relative error at the worst token."),
+        _plot("Drift from the CPU model by layer", "layer", numbers, by_layer("drift"), limits["drift"],
               "Quantization and float16 together, accumulated: mean relative error."),
         _plot("Error by position", "position", positions["position"], by_position, None, gap),
-        _plot("KL divergence by position", "position", logits["position"], kl, None,
-              "The pack's logits against the download's, in nats."),
-        _plot("float16 headroom by layer", "layer", numbers, headroom, measures.HEADROOM_LIMIT,
+        *kl,
+        _plot("float16 headroom by layer", "layer", numbers, headroom, limits["headroom"],
               "How many times the layer's largest value fits into float16. Higher is safer."),
     ]  # fmt: skip
 

@@ -1,0 +1,117 @@
+"""From a plan to its jobs, and from their results to a draft that is checked and then moved into place."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.build.compile import BINARY, compile_job
+from pipeline.build.plan import Plan
+from pipeline.check import verdict
+from pipeline.check.folder import Shipped, emulator_figures, host_figures, open_chip, read_small_files
+from pipeline.chips import Chip
+from pipeline.jobs.cache import Entry, digest
+from pipeline.jobs.graph import File, Job, Later
+from pipeline.jobs.keys import tool_versions
+from pipeline.jobs.runner import Runner
+from pipeline.pack.assemble import add_chips, describe_bytes
+from pipeline.pack.manifest import CPU, ChipEntry, Manifest
+from pipeline.pack.runtime_config import minimum_mnn
+from pipeline.pack.tree import LocalTree, compare
+from pipeline.qnn.compiler import Compiler, Target, runtime_of
+from pipeline.source.locate import Say
+from pipeline.spec import PackSpec
+
+
+def pack_jobs(plan: Plan) -> dict[str, Any]:
+    """Each chip's binaries, and the check of the files that the draft is expected to hold.
+
+    The check need not wait for the draft: its keys come from the content of what it reads, so the draft's own
+    check finds these results in the cache if, and only if, the draft holds that same content.
+    """
+    spec, compiler, binaries, checks = plan.spec, plan.request.compiler, {}, []
+    if spec is None:
+        return {"binaries": {}}
+    driver = read_small_files(spec, spec.small_files(), "the draft") if plan.request.check else None
+    for chip in plan.chips:
+        target = Target(chip, spec.settings.share_weights)
+        binaries[chip] = jobs = [compile_job(part, target, compiler) for part in spec.parts]
+        if driver:
+            limits = spec.scheme.limits.tightened(plan.recipe.limits)
+            checks.append(_check(Shipped(spec, target, limits, driver, _once_compiled(jobs)), compiler))
+    return {"binaries": binaries, "checks": checks}
+
+
+def _once_compiled(jobs: list[Job]) -> Any:
+    return lambda part: Later(File.of, (jobs[part.index], BINARY))
+
+
+def _check(shipped: Shipped, compiler: Compiler) -> Later:
+    """A chip's `check` in the manifest."""
+    figures = (host_figures(shipped), emulator_figures(shipped, compiler))
+    return Later(lambda host, emulator: {**host[0], "emulator": emulator}, figures)
+
+
+def assemble(plan: Plan, binaries: dict[Chip, list[Entry]], runner: Runner, say: Say) -> Manifest:
+    """Write the pack, once its jobs have run."""
+    request, spec, entries = plan.request, plan.spec, {}
+    files: dict[str, Path | bytes] = {}
+    for chip, compiled in binaries.items():
+        assert spec is not None
+        entries[chip.name], own = _chip_files(chip, spec, request.compiler, compiled)
+        files |= own
+    if plan.cpu_entry and binaries:
+        files |= {f"{CPU}/{file['path']}": plan.cpu.folder / file["path"] for file in plan.cpu.files}
+
+    def check_draft(draft: Path) -> Manifest:
+        for chip in binaries if request.check and spec else ():
+            assert spec is not None
+            entry = entries[chip.name]
+            for finding in compare(LocalTree(draft), entry["files"]):
+                raise verdict.failure(
+                    finding.path, "it is not the file that was built", "a failing disk", verdict.AGAIN
+                )
+            shipped = open_chip(draft / chip.name, chip, entry, spec, request.compiler, plan.recipe.limits)
+            entry["check"] = runner.run(_check(shipped, request.compiler))
+        return plan.manifest(entries)
+
+    manifest = add_chips(
+        plan.folder,
+        plan.manifest(entries),
+        files,
+        replace_foreign=request.replace_foreign,
+        verify=check_draft,
+        say=say,
+    )
+    for chip in binaries:
+        runner.cache.drop(plan.chip_key(chip))
+        runner.cache.put(plan.chip_key(chip), digest(entries[chip.name]))
+    return manifest
+
+
+def _chip_files(
+    chip: Chip, spec: PackSpec, compiler: Compiler, binaries: list[Entry]
+) -> tuple[ChipEntry, dict[str, Path | bytes]]:
+    """The chip's manifest entry, and its files by their paths in the pack."""
+    small = spec.small_files([[graph["name"] for graph in binary.result["graphs"]] for binary in binaries])
+    files: dict[str, Path | bytes] = {f"{chip.name}/{name}": content for name, content in small.items()}
+    listed = [describe_bytes(f"{chip.name}/{name}", content) for name, content in small.items()]
+    for part, binary in zip(spec.parts, binaries, strict=True):
+        files[f"{chip.name}/{part.path}"] = binary.folder / BINARY
+        listed.append({**binary.files[0], "path": f"{chip.name}/{part.path}"})
+    build_id = max(binary.result["build_id"] for binary in binaries)
+    entry: ChipEntry = {
+        "soc": chip.soc,
+        "min_runtime": runtime_of(build_id),
+        "min_mnn": minimum_mnn(spec.configs.llm_config),
+        "files": sorted(listed, key=lambda file: file["path"]),
+        "build": {
+            "compiler": compiler.kind,
+            "build_id": build_id,
+            "settings": spec.settings.recorded(),
+            "compiler_options": Target(chip, spec.settings.share_weights).options,
+            **spec.layout.record(spec),
+            "modifications": [*spec.scheme.modifications, *spec.layout.modifications],
+            "tools": tool_versions(),
+        },
+        "check": None,
+    }
+    return entry, files

@@ -1,0 +1,55 @@
+"""What the check needs to know of a layout. The rest of it is the same for all of them."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from pipeline.jobs.graph import Job
+from pipeline.mnn.driver import Driver
+from pipeline.mnn.simulate import Call, Feeds
+from pipeline.settings import Limits
+from pipeline.spec import PackSpec
+
+HOST = "host"
+
+
+class LayoutCheck(ABC):
+    """It asks the layout for nothing that it checks: a fault in what writes a pack must not excuse itself."""
+
+    @abstractmethod
+    def config(self, spec: PackSpec, shipped: dict[str, Any]) -> dict[str, Any]:
+        """The values that the `shipped` configs must have where they differ from the CPU model's."""
+
+    @abstractmethod
+    def require_driver(self, spec: PackSpec, driver: Driver, shown_as: str) -> None:
+        """What can be told from the driver's constants, without running it."""
+
+    @abstractmethod
+    def jobs(self, spec: PackSpec, driver: Driver, limits: Limits) -> dict[str, Job]:
+        """The work that holds for every chip.
+
+        The job named HOST runs the driver. Its result lists the parts to emulate under "samples", the one
+        with the least headroom first, and it leaves a sample for each.
+        """
+
+    @abstractmethod
+    def summary(self, results: dict[str, Any]) -> dict[str, Any]:
+        """The figures for the manifest, from those jobs' results."""
+
+    @abstractmethod
+    def calls(
+        self, spec: PackSpec, prompt: int | None, out: Path, work: Path
+    ) -> tuple[list[int], list[Call]]:
+        """A job: the tokens that `npupack check` drives the real files with, and the engine's calls."""
+
+    @abstractmethod
+    def compare(
+        self,
+        spec: PackSpec,
+        limits: Limits,
+        tokens: list[int],
+        calls: list[Call],
+        outputs: list[Feeds],
+        *folders: Path,
+    ) -> dict[str, Any]:
+        """A job: what the driver answered to those calls, against the CPU model."""

@@ -1,0 +1,109 @@
+"""A finished chip's folder and its check, in words."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from pipeline.pack.manifest import ChipEntry, CpuEntry
+from pipeline.wording import format_size
+
+
+def describe_cpu(folder: Path, entry: CpuEntry) -> str:
+    size, build = format_size(sum(file["size"] for file in entry["files"])), entry["build"]
+    loss = describe_loss(build["check"])
+    return f"{folder}: {size}, the CPU model, converted from the source\n  against the source: {loss}"
+
+
+def describe_loss(figures: dict[str, Any]) -> str:
+    return f"KL divergence {figures['kl']:g}, top-1 agreement {figures['top1']:.0%}"
+
+
+def describe_chip(folder: Path, entry: ChipEntry, *, figures: bool) -> str:
+    """Ask for the check's `figures` only if this release made them: the format leaves them open."""
+    size = format_size(sum(file["size"] for file in entry["files"]))
+    lines = [
+        f"{folder}: {size}, for {entry['soc']} with QAIRT {entry['min_runtime']}+ and MNN {entry['min_mnn']}+"
+    ]
+    if not (check := entry["check"]):
+        lines.append("not checked, so it cannot be published")
+    elif figures:
+        lines += [*describe_host_check(check), _emulator(check["emulator"])]
+    else:
+        lines.append("passed the check when it was built")
+    return "\n  ".join(lines)
+
+
+def describe_reply(reply: dict[str, Any], limit: float) -> str:
+    return (
+        f"replies: after the NPU has read a prompt of {reply['prompt_tokens']} tokens, the CPU picks the "
+        "same next "
+        f"token as on its own {reply['top1']:.0%} of the time (KL divergence {reply['kl']:g}; the limit "
+        f"is {limit:g})"
+    )
+
+
+def describe_host_check(check: dict[str, Any]) -> list[str]:
+    loss, float16, mnn = check["against_download"], check["float16"], check["mnn_runtime"]
+    drift = f"drift {max(loss['drift'].values()):.1%}"
+    return [
+        describe_reply(check["reply"], check["limits"]["reply_kl"]),
+        f"against the CPU model: {describe_loss(loss) if 'kl' in loss else drift}",
+        f"against the pack's own weights in float32: worst error {max(check['graph_error'].values()):.2%}",
+        f"float16 headroom: {float16['headroom']:g}x, least in layer {float16['layer']}",
+        f"npupack's reading of the CPU model against MNN's own runtime: {_mnn(mnn)}",
+    ]
+
+
+def _mnn(result: dict[str, Any]) -> str:
+    return f"error {result['error']:g}" if result["ran"] else f"NOT RUN, because {result['reason']}"
+
+
+def _emulator(result: dict[str, Any]) -> str:
+    error, counts = max(result["error_by_chunk"].values()), result["tokens_by_chunk"]
+    return (
+        f"compiled {' and '.join(result['parts'])} on the emulator: error {error:.2%}"
+        + "".join(
+            f", on {count} tokens in a chunk of {rows}" for rows, count in counts.items() if count < int(rows)
+        )
+        + ("" if result["same_bytes"] else "; the SDK compiled it to other bytes than the pack has")
+    )
+
+
+def describe_outcome(report: dict[str, Any]) -> str:
+    """Of `npupack check`. Only a pack whose every binary ran has passed."""
+    if not report["passed"]:
+        return "FAILED"
+    parts = [part for entry in report["chips"].values() for part in entry["driven"]["parts"]]
+    ran = sum(part["error"] is not None for part in parts)
+    return (
+        "passed"
+        if report["complete"]
+        else f"is only partly checked: {ran} of {len(parts)} binaries ran, with no fault"
+    )
+
+
+def describe_check(report: dict[str, Any]) -> str:
+    """The report of `npupack check`, with exactly what was run."""
+    lines = []
+    for chip, entry in report["chips"].items():
+        host = entry["host"]
+        lines.append(f"{chip}, on the host: {host['tokens']} tokens, up to position {host['last_position']}")
+        lines += [f"  {line}" for line in describe_host_check(host)]
+        if driven := entry.get("driven"):
+            chunks = ", ".join(
+                str(real) if real == rows else f"{real} padded to {rows}" for real, rows in driven["chunks"]
+            )
+            lines.append(f"{chip}, driven by its llm.mnn: chunks of {chunks}")
+            for how, group in groupby(driven["parts"], key=lambda part: part["ran"]):
+                parts = list(group)
+                files = " to ".join(dict.fromkeys([parts[0]["path"], parts[-1]["path"]]))
+                errors = [part["error"] for part in parts if part["error"] is not None]
+                lines.append(f"  {files}: {how}" + (f", worst error {max(errors):.2%}" if errors else ""))
+            lines.append(f"  against the CPU model: {_driven(driven)}")
+    return "\n".join([*lines, f"{report['pack']} {describe_outcome(report)}."])
+
+
+def _driven(driven: dict[str, Any]) -> str:
+    if not driven["logit_rows"]:
+        return f"K and V drift by {driven['kv_drift']:.1%}"
+    return f"{describe_loss(driven)}, largest logit error {driven['largest_logit_error']:g}"

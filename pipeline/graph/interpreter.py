@@ -1,0 +1,134 @@
+"""Run a graph description on the host, rounding every result as the NPU stores it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pipeline.graph.algebra import matmul, project
+from pipeline.graph.ir import Array, Graph, Op, PerAxis, PerTensor, Tensor, by_token
+
+
+def _fully_connected(op: Op, x: Any, weights: Any, bias: Any = None) -> Any:
+    return project(x, weights) if bias is None else project(x, weights).add_(bias)
+
+
+def _rms_norm(op: Op, x: Any, gamma: Any, beta: Any) -> Any:
+    return (
+        x * torch.rsqrt(x.square().mean(op.params["axes"], keepdim=True) + op.params["epsilon"]) * gamma
+        + beta
+    )
+
+
+def _matmul(op: Op, a: Any, b: Any) -> Any:
+    return matmul(a, b.mT if op.params["transpose_in1"] else b)
+
+
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "FullyConnected": _fully_connected,
+    "RmsNorm": _rms_norm,
+    "MatMul": _matmul,
+    "ElementWiseAdd": lambda op, *pair: torch.add(*pair),
+    "ElementWiseMultiply": lambda op, *pair: torch.mul(*pair),
+    "Sigmoid": lambda op, x: x.sigmoid(),
+    "Softmax": lambda op, x: torch.softmax(x, op.params["axis"]),
+    **dict.fromkeys(("Cast", "Quantize", "Dequantize", "Convert"), lambda op, x: x),
+}
+
+
+def _move(op: Op, x: Any, *others: Any) -> Any:
+    """The ops that compute nothing, and so need no rounding."""
+    match op.kind:
+        case "Reshape":
+            return x.reshape(op.outputs[0].shape)
+        case "Transpose":
+            return x.permute(op.params["perm"])
+        case "Tile":
+            return x.tile(op.params["multiples"])
+        case "Concat":
+            return torch.cat([x, *others], op.params["axis"])
+        case "Split":
+            return x.tensor_split(op.params["split_index"], op.params["axis"])
+    raise NotImplementedError(op.kind)
+
+
+@dataclass(frozen=True)
+class Run:
+    """`outputs` have their tensors' types, and `taps` are [rows, values].
+
+    `peaks` has each float16 result's largest magnitude before it was rounded.
+    `clipped` counts, for each integer result that has any, the values outside its range.
+    """
+
+    outputs: dict[str, Array]
+    taps: dict[str, Array]
+    peaks: dict[str, float]
+    clipped: dict[str, int]
+
+
+def _decoded(tensor: Tensor, stored: Array) -> Any:
+    if isinstance(tensor.encoding, PerAxis) and tensor.encoding.axis == 0 and stored.ndim == 2:
+        # Weights: torch converts and scales them three times as fast as numpy.
+        return torch.from_numpy(stored).float().mul_(torch.from_numpy(tensor.encoding.scales)[:, None])
+    return (
+        torch.from_numpy(tensor.encoding.decode(stored)) if tensor.encoding else torch.tensor(stored).float()
+    )
+
+
+def _codes(tensor: Tensor, values: Any) -> tuple[Any, int]:
+    """The nearest codes, in float32, and how many values had none."""
+    assert isinstance(tensor.encoding, PerTensor)
+    limits = torch.iinfo(getattr(torch, tensor.dtype))
+    wanted = (values / tensor.encoding.scale).round_().sub_(tensor.encoding.offset)
+    codes = wanted.clamp(limits.min, limits.max)
+    return codes, int((codes != wanted).sum())
+
+
+def interpret(graph: Graph, feeds: Mapping[str, Array]) -> Run:
+    """One run of the graph. Values are held in float32, and freed after their last use."""
+    values = {t.name: _decoded(t, feeds[t.name]).reshape(t.shape) for t in graph.inputs}
+    kept = {tensor.name for tensors in (graph.outputs, *graph.taps.values()) for tensor in tensors}
+    last_use = {tensor.name: op for op in graph.ops for tensor in op.inputs if tensor.name not in kept}
+    # A mask is huge on purpose, and so are scores once it is added.
+    masks = {tensor.name for tensor in graph.inputs if tensor.name.endswith("mask")}
+    peaks, clipped = {}, {}
+
+    def value(tensor: Tensor) -> Any:
+        return values[tensor.name] if tensor.data is None else _decoded(tensor, tensor.data)
+
+    def as_stored(op: Op, tensor: Tensor, result: Any) -> Any:
+        if isinstance(tensor.encoding, PerTensor):
+            codes, outside = _codes(tensor, result)
+            if outside and tensor.name not in masks:
+                clipped[tensor.name] = outside
+            return codes.add_(tensor.encoding.offset).mul_(tensor.encoding.scale)
+        if op.kind not in ARITHMETIC:
+            return result
+        if tensor.name not in masks and op.kind not in ("Softmax", "Sigmoid"):
+            low, high = result.aminmax()
+            peaks[tensor.name] = max(-float(low), float(high))
+        return result.half().float() if tensor.dtype == "float16" else result
+
+    for op in graph.ops:
+        result = (ARITHMETIC.get(op.kind) or _move)(op, *map(value, op.inputs))
+        if op.kind != "Softmax" and any(tensor.name in masks for tensor in op.inputs):
+            masks.update(tensor.name for tensor in op.outputs)
+        for tensor, piece in zip(op.outputs, result if isinstance(result, tuple) else [result], strict=True):
+            assert piece.shape == tensor.shape, tensor
+            values[tensor.name] = as_stored(op, tensor, piece)
+        for tensor in op.inputs:
+            if last_use.get(tensor.name) is op:
+                values.pop(tensor.name, None)
+
+    outputs = {
+        t.name: (_codes(t, values[t.name])[0] if t.encoding else values[t.name])
+        .numpy()
+        .astype(t.dtype, copy=False)
+        for t in graph.outputs
+    }
+    taps = {
+        name: by_token(torch.cat([values[t.name] for t in pieces], 1).numpy())
+        for name, pieces in graph.taps.items()
+    }
+    return Run(outputs, taps, peaks, clipped)

@@ -1,0 +1,1 @@
+"""Who does what: each layout cuts a CPU model into parts, and writes the driver that calls them."""
