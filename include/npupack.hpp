@@ -115,72 +115,6 @@ inline std::string percent(double share) {
     return within(share, 1e6) ? std::to_string(std::lround(100 * share)) + "%" : "NaN or infinity";
 }
 
-// The file qnn/selftest.txt, whose format is in docs/runtime.md.
-struct SelfTest {
-    Tokens tokens, ids;
-    std::vector<float> logits;
-    double tolerance, kv_tolerance;
-
-    bool load(const std::string& path) {
-        std::ifstream file(path.c_str());
-        file.imbue(std::locale::classic());
-        int version = 0;
-        return field(file, "npupack-selftest", version) && version == 1 &&
-               field(file, "tolerance", tolerance) && field(file, "kv_tolerance", kv_tolerance) &&
-               list(file, "tokens", tokens) && list(file, "ids", ids) && list(file, "logits", logits) &&
-               ids.size() == logits.size() && *std::min_element(tokens.begin(), tokens.end()) >= 0 &&
-               word(file, "end");
-    }
-
-    // Compares the logits of a model that has just read the tokens. Both sides lose their mean first.
-    Verdict judge(Llm& llm, const std::string& who) const {
-        const std::vector<MNN::Express::VARP> outputs = llm.getOutputs();
-        if (!running(llm) || outputs.empty()) return {false, -1, who + " could not read the self-test."};
-        const auto* info = outputs[0]->getInfo();
-        const size_t width = info->dim.back(), rows = info->size / width,
-                     chunk = largest(llm, "chunk_limits");
-        const size_t row = rows > 1 && chunk ? (tokens.size() - 1) % chunk : rows - 1;
-        std::vector<float> found;
-        for (int id : ids) {
-            if (size_t(id) >= width || row >= rows) return {false, -1, who + " has another vocabulary."};
-            found.push_back(outputs[0]->readMap<float>()[row * width + id]);
-        }
-        const double error = relative_error(centred(found).data(), centred(logits).data(), ids.size());
-        if (within(error, tolerance)) return {true, error, ""};
-        return {false, error,
-                who + " gives logits that are off by " + percent(error) + ", more than the " +
-                    percent(tolerance) + " allowed."};
-    }
-
-private:
-    static bool word(std::istream& in, const char* expected) {
-        std::string found;
-        return in >> found && found == expected;
-    }
-    template <typename T>
-    static bool field(std::istream& in, const char* name, T& value) {
-        return word(in, name) && in >> value;
-    }
-    template <typename T>
-    static bool list(std::istream& in, const char* name, std::vector<T>& values) {
-        size_t count = 0;
-        T value;
-        if (!field(in, name, count)) return false;
-        while (values.size() < count && in >> value) values.push_back(value);
-        return count > 1 && values.size() == count;
-    }
-    static std::vector<float> centred(std::vector<float> values) {
-        double sum = 0;
-        for (float value : values) sum += value;
-        for (float& value : values) value -= static_cast<float>(sum / values.size());
-        return values;
-    }
-};
-
-inline Verdict unreadable(const std::string& path) {
-    return {false, -1, path + " is missing, damaged or from a newer npupack. Install the pack again."};
-}
-
 inline void start_over(Llm& llm) {
     llm.reset();
     llm.generate_init();
@@ -262,25 +196,24 @@ struct KeysAndValues {
     }
 };
 
-// Has the CPU model read the tokens, calling `visit(tensor, input, host copy)` for each Attention op's K and
-// V. Unless `compute` is set, the model only stores them. Returns false if it does not have the shape of
-// `kv`.
-template <typename Visit>
-bool visit_attention(Llm& cpu, const Tokens& tokens, const KeysAndValues& kv, bool compute, Visit visit) {
+// Has the CPU model store the tokens' K and V, from row `row` of `kv` on, and skip all its other work.
+// Returns false if its Attention ops do not have the shape of `kv`.
+inline bool store(Llm& cpu, const Tokens& tokens, const KeysAndValues& kv, size_t row) {
     size_t tensor = 0;
     bool fits = true;
     MNN::Tensor* query = nullptr;
     int query_heads = 0;
     cpu.setDebugCallback(
         [&](const std::vector<MNN::Tensor*>& inputs, const MNN::OperatorInfo* op) -> bool {
-            if (op->type() != "Attention") return compute;
+            if (op->type() != "Attention") return false;
             for (size_t side = 1; side <= 2; ++side, ++tensor) {
                 MNN::Tensor host(inputs[side], inputs[side]->getDimensionType());
                 fits = fits && tensor < kv.tensors && size_t(inputs[1]->length(3)) == kv.size &&
                        size_t(host.elementSize()) == tokens.size() * kv.heads * kv.size;
-                if (fits) visit(tensor, *inputs[side], host);
+                if (!fits) continue;
+                std::copy_n(kv.at(tensor, row), host.elementSize(), host.host<float>());
+                inputs[side]->copyFromHostTensor(&host);
             }
-            if (compute) return true;
             // With no query heads, MNN computes no attention. Up to 3.6.1 it does anyway, on these zeros.
             query = inputs[0];
             MNN::Tensor zeros(query, query->getDimensionType());
@@ -298,6 +231,97 @@ bool visit_attention(Llm& cpu, const Tokens& tokens, const KeysAndValues& kv, bo
     cpu.generate(tokens, 0);
     cpu.setDebugCallback(nullptr, nullptr);
     return fits && tensor == kv.tensors && running(cpu);
+}
+
+// The file qnn/selftest.txt, whose format is in docs/runtime.md.
+struct SelfTest {
+    Tokens tokens, ids, kv_rows, kv_columns;
+    std::vector<float> logits, kv, found_kv;
+    double tolerance, kv_tolerance;
+
+    bool load(const std::string& path) {
+        std::ifstream file(path.c_str());
+        file.imbue(std::locale::classic());
+        int version = 0;
+        return field(file, "npupack-selftest", version) && version == 1 &&
+               field(file, "tolerance", tolerance) && field(file, "kv_tolerance", kv_tolerance) &&
+               list(file, "tokens", tokens) && list(file, "ids", ids) && list(file, "logits", logits) &&
+               list(file, "kv_rows", kv_rows) && list(file, "kv_columns", kv_columns) &&
+               list(file, "kv", kv) && word(file, "end") && tokens.size() > 1 &&
+               *std::min_element(tokens.begin(), tokens.end()) >= 0 && ids.size() > 1 &&
+               ids.size() == logits.size() && kv_rows.size() == kv_columns.size();
+    }
+
+    // Picks its samples from the K and V of a chunk that began at token `first`.
+    void sample(const KeysAndValues& chunk, size_t first) {
+        found_kv.resize(chunk.tensors * kv_rows.size());
+        for (size_t i = 0; i < found_kv.size(); ++i) {
+            const size_t row = kv_rows[i % kv_rows.size()] - first, column = kv_columns[i % kv_rows.size()];
+            if (row < chunk.rows && column < chunk.heads * chunk.size) {
+                found_kv[i] = chunk.at(i / kv_rows.size(), row)[column];
+            }
+        }
+    }
+
+    // One late layer hardly moves the logits, so each layer's K and V are compared too.
+    std::string wrong_layer() const {
+        if (kv.empty() || kv.size() != found_kv.size()) return "The self-test is for another pack.";
+        for (size_t tensor = 0, count = kv_rows.size(); tensor * count < kv.size(); ++tensor) {
+            const double error = relative_error(&found_kv[tensor * count], &kv[tensor * count], count);
+            if (within(error, kv_tolerance)) continue;
+            return std::string("The NPU's ") + "KV"[tensor % 2] + " of layer " + std::to_string(tensor / 2) +
+                   " is off by " + percent(error) + ", more than the " + percent(kv_tolerance) + " allowed.";
+        }
+        return "";
+    }
+
+    // Compares the logits of a model that has just read the tokens. Both sides lose their mean first.
+    Verdict judge(Llm& llm, const std::string& who) const {
+        const std::vector<MNN::Express::VARP> outputs = llm.getOutputs();
+        if (!running(llm) || outputs.empty()) return {false, -1, who + " could not read the self-test."};
+        const auto* info = outputs[0]->getInfo();
+        const size_t width = info->dim.back(), rows = info->size / width,
+                     chunk = largest(llm, "chunk_limits");
+        const size_t row = rows > 1 && chunk ? (tokens.size() - 1) % chunk : rows - 1;
+        std::vector<float> found;
+        for (int id : ids) {
+            if (size_t(id) >= width || row >= rows) return {false, -1, who + " has another vocabulary."};
+            found.push_back(outputs[0]->readMap<float>()[row * width + id]);
+        }
+        const double error = relative_error(centred(found).data(), centred(logits).data(), ids.size());
+        if (within(error, tolerance)) return {true, error, ""};
+        return {false, error,
+                who + " gives logits that are off by " + percent(error) + ", more than the " +
+                    percent(tolerance) + " allowed."};
+    }
+
+private:
+    static bool word(std::istream& in, const char* expected) {
+        std::string found;
+        return in >> found && found == expected;
+    }
+    template <typename T>
+    static bool field(std::istream& in, const char* name, T& value) {
+        return word(in, name) && in >> value;
+    }
+    template <typename T>
+    static bool list(std::istream& in, const char* name, std::vector<T>& values) {
+        size_t count = 0;
+        T value;
+        if (!field(in, name, count)) return false;
+        while (values.size() < count && in >> value) values.push_back(value);
+        return values.size() == count;
+    }
+    static std::vector<float> centred(std::vector<float> values) {
+        double sum = 0;
+        for (float value : values) sum += value;
+        for (float& value : values) value -= static_cast<float>(sum / values.size());
+        return values;
+    }
+};
+
+inline Verdict unreadable(const std::string& path) {
+    return {false, -1, path + " is missing, damaged or from a newer npupack. Install the pack again."};
 }
 
 }  // namespace detail
@@ -396,8 +420,9 @@ private:
 
     std::string wrong_setting() {
         const std::string backend = detail::setting(cpu_, "backend_type");
-        if (npu_.getContext()->status == MNN::Transformer::LlmStatus::NOT_LOADED)
+        if (npu_.getContext()->status == MNN::Transformer::LlmStatus::NOT_LOADED) {
             return "The pack is not loaded.";
+        }
         if (!chunk_ || detail::setting(npu_, "npupack_layout") == "dropin") {
             return "The first model is not a handoff or standalone pack. Open its config_qnn.json.";
         }
@@ -423,16 +448,14 @@ private:
     }
 
     // Has the NPU read up to token `to`, and gives the CPU model the K and V from token `from` on.
-    // With `kv_tolerance`, the CPU model computes its own instead, and the two are compared.
     std::string hand_over(const Tokens& conversation, size_t from, size_t to,
-                          const double* kv_tolerance = nullptr) {
+                          detail::SelfTest* test = nullptr) {
         const size_t start = npu_start(conversation, from), own_chunk = detail::largest(cpu_, "chunk");
         const size_t piece = own_chunk ? own_chunk : chunk_;
         npu_.generate_init();
         npu_cache_.keep(start);
         detail::KeysAndValues kv = {}, earlier = {};
-        std::string problem;
-        for (size_t first = start; first < to && problem.empty(); first += chunk_) {
+        for (size_t first = start; first < to; first += chunk_) {
             const size_t end = std::min(first + chunk_, to);
             npu_.generate(detail::slice(conversation, first, end), 0);
             std::swap(kv, earlier);
@@ -440,52 +463,31 @@ private:
                 return "The pack could not read token " + std::to_string(first) +
                        " and on. MNN's log says why.";
             }
-            if (!kv.is_sane() || kv.repeats(earlier))
+            if (!kv.is_sane() || kv.repeats(earlier)) {
                 return "The NPU gave no usable K and V. MNN's log says why.";
-            for (size_t row = std::max(first, from); row < end && problem.empty(); row += piece) {
+            }
+            if (test) test->sample(kv, first);
+            for (size_t row = std::max(first, from); row < end; row += piece) {
                 const Tokens tokens = detail::slice(conversation, row, std::min(row + piece, end));
-                const auto visit = [&](size_t tensor, MNN::Tensor& input, MNN::Tensor& host) {
-                    const float* ours = kv.at(tensor, row - first);
-                    if (!kv_tolerance) {
-                        std::copy_n(ours, host.elementSize(), host.host<float>());
-                        input.copyFromHostTensor(&host);
-                        return;
-                    }
-                    input.copyToHostTensor(&host);
-                    const double error = detail::relative_error(ours, host.host<float>(), host.elementSize());
-                    if (problem.empty() && !detail::within(error, *kv_tolerance)) {
-                        problem = std::string("The NPU's ") + "KV"[tensor % 2] + " of layer " +
-                                  std::to_string(tensor / 2) + " is off by " + detail::percent(error) + ".";
-                    }
-                };
-                if (!detail::visit_attention(cpu_, tokens, kv, kv_tolerance != nullptr, visit)) {
+                if (!detail::store(cpu_, tokens, kv, row - first)) {
                     return "The CPU model has other layers than the pack, or was loaded before configure.";
                 }
             }
         }
         npu_cache_.holds(detail::slice(conversation, 0, to));
-        return problem;
+        return "";
     }
 
-    // One late layer hardly moves the logits, so every layer is compared before the hand-off itself is.
-    Verdict run(const detail::SelfTest& test) {
+    Verdict run(detail::SelfTest& test) {
         const size_t last = test.tokens.size() - 1;
-        Verdict verdict = {false, -1, wrong_setting()};
-        if (!verdict.problem.empty()) return verdict;
-        verdict.problem = hand_over(test.tokens, 0, last, &test.kv_tolerance);
-        reset();
-        if (verdict.problem.empty()) verdict.problem = hand_over(test.tokens, 0, last);
-        if (verdict.problem.empty()) {
-            cpu_.generate(detail::slice(test.tokens, last, last + 1), 0);
-            verdict = test.judge(cpu_, "The hand-off");
-        }
-        if (verdict.passed) return verdict;
-        reset();
-        cpu_.generate(test.tokens, 0);
-        if (!test.judge(cpu_, "").passed) {
-            verdict.problem +=
-                " The CPU model fails the test by itself too, so it may not be the pack's own.";
-        }
+        std::string problem = wrong_setting();
+        if (problem.empty()) problem = hand_over(test.tokens, 0, last, &test);
+        if (problem.empty()) problem = test.wrong_layer();
+        if (!problem.empty()) return {false, -1, problem};
+        cpu_.generate(detail::slice(test.tokens, last, last + 1), 0);
+        Verdict verdict = test.judge(cpu_, "The CPU model");
+        if (!verdict.passed)
+            verdict.problem += " The NPU was right, so check that it is the pack's own CPU model.";
         return verdict;
     }
 

@@ -90,14 +90,21 @@ void faulty(const std::string& fault, const std::string& self_test) {
     std::cout << reading.npu_tokens << " " << reading.problem << "\n";
 }
 
+// Prints the logits after 11 tokens, then each K and V of the first chunk as [heads, rows, head size].
+void truth() {
+    Pair pair;
+    pair.npu.generate(counting(8), 0);
+    for (float value : logits_alone(counting(11))) std::cout << value << " ";
+    for (float value : pair.npu.outputs[1]->values) std::cout << value << " ";
+}
+
 int main(int, char** argv) {
     const std::string name = argv[1];
     Llm alone;
     if (name == "conversations") conversations(argv[2]);
     if (name == "work") work();
     if (name == "faulty") faulty(argv[2], argv[3]);
-    if (name == "logits")
-        for (float value : logits_alone(counting(11))) std::cout << value << "\n";
+    if (name == "truth") truth();
     if (name == "dropin") {
         const npupack::Verdict verdict = npupack::self_test(alone, argv[2]);
         std::cout << verdict.passed << " " << verdict.error << " " << alone.getContext()->all_seq_len;

@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pipeline.errors import BadInput
@@ -28,13 +29,18 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def logits(run):
-    return [float(value) for value in run("logits").split()]
+def truth(run):
+    """The stand-in's logits, and its K and V as [tensors, tokens, heads * head size]."""
+    values = np.array(run("truth").split(), float)
+    return values[:16].tolist(), values[16:].reshape(4, 2, 8, 3).swapaxes(1, 2).reshape(4, 8, 6)
 
 
 @pytest.fixture
-def self_test(logits):
-    return SelfTest(list(range(1, 12)), list(range(1, 16, 2)), logits[1::2], 0.3, 0.5)
+def self_test(truth):
+    logits, kv = truth
+    rows, columns = (1, 2, 4, 5, 6, 7), (5, 0, 3, 1, 4, 2)
+    samples = tuple(kv[:, rows, columns].ravel().tolist())
+    return SelfTest(tuple(range(1, 12)), tuple(range(1, 16, 2)), tuple(logits[1::2]), rows, columns, samples)
 
 
 def saved(content, folder):
@@ -76,15 +82,15 @@ def test_the_self_test_passes_a_good_pack_and_turns_off_one_with_a_wrong_last_la
 
 def test_a_cpu_model_that_is_not_the_packs_own_is_named(run, self_test, tmp_path):
     path = saved(replace(self_test, logits=self_test.logits[::-1]).dumps(), tmp_path)
-    assert "may not be the pack's own" in run("faulty", "none", path)
+    assert "the pack's own CPU model" in run("faulty", "none", path)
 
 
-@pytest.mark.parametrize(("scale", "passes"), [(1, "1"), (1.2, "1"), (1.6, "0"), (-1, "0")])
-def test_the_header_and_npupack_measure_the_same_error(run, self_test, logits, tmp_path, scale, passes):
+@pytest.mark.parametrize(("scale", "passes"), [(1, "1"), (1.2, "1"), (1.8, "0"), (-1, "0")])
+def test_the_header_and_npupack_measure_the_same_error(run, self_test, truth, tmp_path, scale, passes):
     test = replace(self_test, logits=[scale * value + 7 for value in self_test.logits])
     passed, error, tokens_left = run("dropin", saved(test.dumps(), tmp_path)).split()
     assert (passed, tokens_left) == (passes, "0")
-    assert float(error) == pytest.approx(test.error(logits), abs=1e-4)
+    assert float(error) == pytest.approx(test.error(truth[0]), abs=1e-4)
 
 
 def test_both_readers_take_windows_line_ends_and_refuse_a_damaged_file(run, self_test, tmp_path):
