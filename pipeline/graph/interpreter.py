@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.graph.algebra import matmul, project
-from pipeline.graph.ir import Array, Graph, Op, PerAxis, PerTensor, Tensor, by_token
+from pipeline.graph.ir import Array, Graph, Op, PerAxis, PerBlock, PerTensor, Tensor, by_token
 
 
 def _fully_connected(op: Op, x: Any, weights: Any, bias: Any = None) -> Any:
@@ -68,6 +68,19 @@ class Run:
 
 
 def _decoded(tensor: Tensor, stored: Array) -> Any:
+    if isinstance(tensor.encoding, PerBlock):
+        offsets, scales = (
+            torch.from_numpy(x).half().float()[..., None]
+            for x in (tensor.encoding.offsets, tensor.encoding.scales)
+        )
+        return (
+            torch.from_numpy(stored)
+            .float()
+            .view(*scales.shape[:2], -1)
+            .add_(offsets)
+            .mul_(scales)
+            .view(stored.shape)
+        )
     if isinstance(tensor.encoding, PerAxis) and tensor.encoding.axis == 0 and stored.ndim == 2:
         # Weights: torch converts and scales them three times as fast as numpy.
         return torch.from_numpy(stored).float().mul_(torch.from_numpy(tensor.encoding.scales)[:, None])

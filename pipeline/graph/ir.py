@@ -60,6 +60,12 @@ class PerBlock:
     def of_rows(self, rows: slice, factor: float = 1) -> "PerBlock":
         return PerBlock(self.bits, self.scales[rows] * factor, self.offsets[rows])
 
+    def in_float16(self) -> "PerBlock":
+        """As the NPU holds it."""
+        return PerBlock(
+            self.bits, *(x.astype(np.float16).astype(np.float32) for x in (self.scales, self.offsets))
+        )
+
     def decode(self, codes: Array) -> Array:
         values = codes.reshape(*self.scales.shape, -1) + self.offsets[..., None]
         values *= self.scales[..., None]

@@ -74,20 +74,35 @@ class Matrix:
             return raw.view(np.float16).astype(np.float32).reshape(count, -1)
         if self.encoding == "bfloat16":
             return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(count, -1)
-        assert self.alpha is not None
-        row_bytes = self.alpha.size // self.rows
-        alpha = np.frombuffer(self.alpha.read(start * row_bytes, stop * row_bytes), self.alpha_dtype)
-        alpha = alpha.astype(np.float32).reshape(-1, 2 if self.asymmetric else 1)
-        values = self._levels_of(raw, first_bit % 8, count * self.columns).reshape(len(alpha), -1)
+        alpha, levels = self._alpha(start, stop), np.zeros(1 << self.bits, np.float32)
+        levels[: len(self.levels)] = self.levels
+        values = self._look_up(levels, raw, first_bit % 8, count * self.columns).reshape(len(alpha), -1)
         with np.errstate(all="ignore"):
             values *= alpha[:, -1:]
             if self.asymmetric:
                 values += alpha[:, :1]
         return values.reshape(count, -1)
 
-    def _levels_of(self, raw: Array, skipped_bits: int, count: int) -> Array:
-        levels = np.zeros(1 << self.bits, np.float32)
-        levels[: len(self.levels)] = self.levels
+    def codes(self) -> tuple[Array, Array, Array]:
+        """Of a quantized matrix: signed codes, and for each block of a row a scale and a sum.
+
+        A weight is code * scale + sum. The levels are consecutive, as every exporter writes them.
+        """
+        half, alpha = 1 << self.bits - 1, self._alpha(0, self.rows)
+        signed, raw = np.arange(-half, half, dtype=np.int8), np.frombuffer(self.data.read(), np.uint8)
+        codes = self._look_up(signed, raw, 0, self.rows * self.columns).reshape(self.rows, -1)
+        with np.errstate(all="ignore"):
+            sums = alpha[:, -1] * (self.levels[0] + half) + (alpha[:, 0] if self.asymmetric else 0)
+        return codes, alpha[:, -1].reshape(self.rows, -1), sums.reshape(self.rows, -1)
+
+    def _alpha(self, start: int, stop: int) -> Array:
+        """For each block of these rows: its scale, after its offset if it has one."""
+        assert self.alpha is not None
+        row_bytes = self.alpha.size // self.rows
+        alpha = np.frombuffer(self.alpha.read(start * row_bytes, stop * row_bytes), self.alpha_dtype)
+        return alpha.astype(np.float32).reshape(-1, 2 if self.asymmetric else 1)
+
+    def _look_up(self, levels: Array, raw: Array, skipped_bits: int, count: int) -> Array:
         if 8 % self.bits == 0:
             # One look-up per byte gives all of its weights, high bits first.
             shifts = np.arange(8 - self.bits, -1, -self.bits)
