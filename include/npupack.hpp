@@ -280,13 +280,11 @@ struct SelfTest {
         const std::vector<MNN::Express::VARP> outputs = llm.getOutputs();
         if (!running(llm) || outputs.empty()) return {false, -1, who + " could not read the self-test."};
         const auto* info = outputs[0]->getInfo();
-        const size_t width = info->dim.back(), rows = info->size / width,
-                     chunk = largest(llm, "chunk_limits");
-        const size_t row = rows > 1 && chunk ? (tokens.size() - 1) % chunk : rows - 1;
+        const size_t width = info->dim.back(), last_row = info->size - width;
         std::vector<float> found;
         for (int id : ids) {
-            if (size_t(id) >= width || row >= rows) return {false, -1, who + " has another vocabulary."};
-            found.push_back(outputs[0]->readMap<float>()[row * width + id]);
+            if (size_t(id) >= width) return {false, -1, who + " has another vocabulary."};
+            found.push_back(outputs[0]->readMap<float>()[last_row + id]);
         }
         const double error = relative_error(centred(found).data(), centred(logits).data(), ids.size());
         if (within(error, tolerance)) return {true, error, ""};
@@ -332,7 +330,11 @@ inline Verdict self_test(Llm& llm, const std::string& path) {
     if (!test.load(path)) return detail::unreadable(path);
     llm.set_config("{}");
     detail::start_over(llm);
-    llm.generate(test.tokens, 0);
+    // The last piece is a whole chunk, since the pack would leave a short one to the CPU.
+    const size_t count = test.tokens.size(), chunk = detail::largest(llm, "chunk");
+    const size_t cut = chunk && chunk < count ? count - chunk : 0;
+    if (cut) llm.generate(detail::slice(test.tokens, 0, cut), 0);
+    llm.generate(detail::slice(test.tokens, cut, count), 0);
     const Verdict verdict = test.judge(llm, "The pack");
     detail::start_over(llm);
     return verdict;
@@ -481,7 +483,9 @@ private:
     Verdict run(detail::SelfTest& test) {
         const size_t last = test.tokens.size() - 1;
         std::string problem = wrong_setting();
-        if (problem.empty()) problem = hand_over(test.tokens, 0, last, &test);
+        // In two halves, so that the NPU uses its history however large its chunk is.
+        if (problem.empty()) problem = hand_over(test.tokens, 0, last / 2, &test);
+        if (problem.empty()) problem = hand_over(test.tokens, last / 2, last, &test);
         if (problem.empty()) problem = test.wrong_layer();
         if (!problem.empty()) return {false, -1, problem};
         cpu_.generate(detail::slice(test.tokens, last, last + 1), 0);

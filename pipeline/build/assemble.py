@@ -6,7 +6,8 @@ from typing import Any
 from pipeline.build.compile import BINARY, compile_job
 from pipeline.build.plan import Plan
 from pipeline.check import verdict
-from pipeline.check.folder import Shipped, emulator_figures, host_figures, open_chip, read_small_files
+from pipeline.check.folder import CHECKS, Shipped, emulator_figures, host_figures, open_chip, read_small_files
+from pipeline.check.selftest import MADE
 from pipeline.chips import Chip
 from pipeline.jobs.cache import Entry, digest
 from pipeline.jobs.graph import File, Job, Later
@@ -15,6 +16,7 @@ from pipeline.jobs.runner import Runner
 from pipeline.pack.assemble import add_chips, describe_bytes
 from pipeline.pack.manifest import CPU, ChipEntry, Manifest
 from pipeline.pack.runtime_config import minimum_mnn
+from pipeline.pack.selftest import SELF_TEST
 from pipeline.pack.tree import LocalTree, compare
 from pipeline.qnn.compiler import Compiler, Target, runtime_of
 from pipeline.source.locate import Say
@@ -22,22 +24,25 @@ from pipeline.spec import PackSpec
 
 
 def pack_jobs(plan: Plan) -> dict[str, Any]:
-    """Each chip's binaries, and the check of the files that the draft is expected to hold.
+    """Each chip's binaries, the self-test, and the check of the files that the draft is expected to hold.
 
     The check need not wait for the draft: its keys come from the content of what it reads, so the draft's own
     check finds these results in the cache if, and only if, the draft holds that same content.
     """
     spec, compiler, binaries, checks = plan.spec, plan.request.compiler, {}, []
     if spec is None:
-        return {"binaries": {}}
+        return {"binaries": {}, "self_test": None}
     driver = read_small_files(spec, spec.small_files(), "the draft") if plan.request.check else None
+    making = CHECKS[spec.settings.layout].self_test(spec)
+    self_test = Later(File.of, (making, MADE)) if making else None
     for chip in plan.chips:
         target = Target(chip, spec.settings.share_weights)
         binaries[chip] = jobs = [compile_job(part, target, compiler) for part in spec.parts]
         if driver:
             limits = spec.scheme.limits.tightened(plan.recipe.limits)
-            checks.append(_check(Shipped(spec, target, limits, driver, _once_compiled(jobs)), compiler))
-    return {"binaries": binaries, "checks": checks}
+            shipped = Shipped(spec, target, limits, driver, _once_compiled(jobs), self_test)
+            checks.append(_check(shipped, compiler))
+    return {"binaries": binaries, "self_test": self_test, "checks": checks}
 
 
 def _once_compiled(jobs: list[Job]) -> Any:
@@ -50,13 +55,15 @@ def _check(shipped: Shipped, compiler: Compiler) -> Later:
     return Later(lambda host, emulator: {**host[0], "emulator": emulator}, figures)
 
 
-def assemble(plan: Plan, binaries: dict[Chip, list[Entry]], runner: Runner, say: Say) -> Manifest:
+def assemble(
+    plan: Plan, binaries: dict[Chip, list[Entry]], self_test: File | None, runner: Runner, say: Say
+) -> Manifest:
     """Write the pack, once its jobs have run."""
     request, spec, entries = plan.request, plan.spec, {}
     files: dict[str, Path | bytes] = {}
     for chip, compiled in binaries.items():
         assert spec is not None
-        entries[chip.name], own = _chip_files(chip, spec, request.compiler, compiled)
+        entries[chip.name], own = _chip_files(chip, spec, request.compiler, compiled, self_test)
         files |= own
     if plan.cpu_entry and binaries:
         files |= {f"{CPU}/{file['path']}": plan.cpu.folder / file["path"] for file in plan.cpu.files}
@@ -88,10 +95,12 @@ def assemble(plan: Plan, binaries: dict[Chip, list[Entry]], runner: Runner, say:
 
 
 def _chip_files(
-    chip: Chip, spec: PackSpec, compiler: Compiler, binaries: list[Entry]
+    chip: Chip, spec: PackSpec, compiler: Compiler, binaries: list[Entry], self_test: File | None
 ) -> tuple[ChipEntry, dict[str, Path | bytes]]:
     """The chip's manifest entry, and its files by their paths in the pack."""
     small = spec.small_files([[graph["name"] for graph in binary.result["graphs"]] for binary in binaries])
+    if self_test:
+        small[SELF_TEST] = self_test.path.read_bytes()
     files: dict[str, Path | bytes] = {f"{chip.name}/{name}": content for name, content in small.items()}
     listed = [describe_bytes(f"{chip.name}/{name}", content) for name, content in small.items()]
     for part, binary in zip(spec.parts, binaries, strict=True):

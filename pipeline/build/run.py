@@ -66,7 +66,8 @@ def build(
             plans.append(plan_pack(with_card(recipe, source), source, request, runner, say))
         results = runner.run([pack_jobs(plan) for plan in plans], {request.out: sum(map(_disk, plans))})
         return [
-            assemble(plan, made["binaries"], runner, say) for plan, made in zip(plans, results, strict=True)
+            assemble(plan, made["binaries"], made["self_test"], runner, say)
+            for plan, made in zip(plans, results, strict=True)
         ]
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from pipeline.check import verdict
 from pipeline.check.layout import HOST, LayoutCheck
 from pipeline.check.measures import FLOAT16_MAX, rounded
-from pipeline.check.passage import plan_steps, positions_of, unbroken, write_passage
+from pipeline.check.passage import CHAT_TOKENS, plan_steps, positions_of, unbroken, write_passage
+from pipeline.check.selftest import write_self_test
 from pipeline.costs import PROCESS_BYTES
 from pipeline.errors import BadInput
 from pipeline.graph import interface
@@ -36,6 +37,21 @@ def check_on_host(spec: PackSpec, driver: Driver, limits: Limits, out: Path, wor
         spec.configs, spec.model.arch.vocabulary, len(positions_of(steps)), unbroken(steps), work
     )
     return HostCheck(spec, driver, limits, passage).run(out)
+
+
+def make_self_test(cpu: CpuModel, chat: int, out: Path, work: Path) -> None:
+    """A job: the CPU model in float32, on the prompt that opens the host's passage."""
+    from pipeline.check.reference import Reference
+
+    model, states = read_model(cpu.folder), []
+    passage = write_passage(model.configs, model.arch.vocabulary, chat, chat, work)
+    tokens, reference = passage.tokens[: passage.prompt], Reference(model)
+    hidden = model.embed(tokens)
+    for layer in range(model.arch.layers):
+        trace = reference.layer(layer, hidden, np.arange(len(tokens)))
+        hidden = trace["hidden"]
+        states += [trace["K"], trace["V"]]
+    write_self_test(out, tokens, reference.logits(hidden[-1:])[0], states)
 
 
 def check_reader(cpu: CpuModel, out: Path, work: Path) -> dict[str, Any]:
@@ -99,6 +115,13 @@ class DecoderCheck(LayoutCheck):
             HOST: Job("check", "checking on the host", check_on_host, (spec, driver, limits), on_host),
             "mnn": Job("check", "checking against MNN's runtime", check_reader, (spec.cpu,), in_mnn),
         }
+
+    def self_test(self, spec: PackSpec) -> Job | None:
+        if spec.settings.layout != HANDOFF:
+            return None
+        arguments = (spec.cpu, min(CHAT_TOKENS, unbroken(plan_steps(spec.settings))))
+        cost = Cost(3 + spec.model.arch.weights * 5e-9, 2 * PROCESS_BYTES)
+        return Job("selftest", "making the self-test", make_self_test, arguments, cost)
 
     def summary(self, results: dict[str, Any]) -> dict[str, Any]:
         host = results[HOST]

@@ -10,6 +10,7 @@ from pipeline.check import verdict
 from pipeline.check.decoder import DecoderCheck
 from pipeline.check.emulator import emulate_sample, sample_name
 from pipeline.check.layout import HOST, LayoutCheck
+from pipeline.check.selftest import ANSWER, require_self_test
 from pipeline.chips import Chip
 from pipeline.errors import BadInput
 from pipeline.files.documents import parse_json
@@ -23,6 +24,7 @@ from pipeline.mnn.configs import require_file
 from pipeline.mnn.driver import Driver
 from pipeline.pack.manifest import ChipEntry
 from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER, LLM_CONFIG
+from pipeline.pack.selftest import SELF_TEST
 from pipeline.qnn.compiler import FUSION, Compiler, Target
 from pipeline.recipe import recorded_problems
 from pipeline.settings import HANDOFF, STANDALONE, Limits, Settings
@@ -49,6 +51,7 @@ class Shipped:
     limits: Limits
     driver: Driver
     binary: Callable[[Part], File | Later]
+    self_test: File | Later | None
 
     @property
     def check(self) -> LayoutCheck:
@@ -105,12 +108,18 @@ def open_chip(
     options, hashes = build.get("compiler_options"), {file["path"]: file["sha256"] for file in entry["files"]}
     # The first manifests do not record this option, and their packs were compiled with it.
     fused = not isinstance(options, dict) or options.get(FUSION, True) is not False
+    self_test = None
+    if CHECKS[spec.settings.layout].self_test(spec):
+        if f"{chip.name}/{SELF_TEST}" not in hashes:
+            raise verdict.failure(str(folder), f"it lacks {SELF_TEST}", "a deleted file", verdict.AGAIN)
+        self_test = File(folder / SELF_TEST, hashes[f"{chip.name}/{SELF_TEST}"])
     return Shipped(
         spec,
         Target(chip, spec.settings.share_weights, fused),
         spec.scheme.limits.tightened(limits),
         driver,
         lambda part: File(folder / part.path, hashes[f"{chip.name}/{part.path}"]),
+        self_test,
     )
 
 
@@ -139,11 +148,15 @@ def _recover_spec(
 def host_figures(shipped: Shipped) -> Later:
     """The figures that hold for every chip, and the detail behind them."""
 
-    def gather(entries: dict[str, Entry]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def gather(entries: dict[str, Entry], test: File | None) -> tuple[dict[str, Any], dict[str, Any]]:
         summary = shipped.check.summary({name: entry.result for name, entry in entries.items()})
+        if test:
+            summary["self_test"] = require_self_test(test.path, entries[HOST].folder / ANSWER)
         return {"passed": True, **summary, "limits": asdict(shipped.limits)}, entries[HOST].result
 
-    return Later(gather, (shipped.check.jobs(shipped.spec, shipped.driver, shipped.limits),))
+    return Later(
+        gather, (shipped.check.jobs(shipped.spec, shipped.driver, shipped.limits), shipped.self_test)
+    )
 
 
 def emulator_figures(shipped: Shipped, compiler: Compiler) -> Later:

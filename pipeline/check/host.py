@@ -16,6 +16,7 @@ from pipeline.check.emulator import Sample, sample_name, save_sample
 from pipeline.check.measures import relative_error, rounded
 from pipeline.check.passage import Passage, chosen_rows, plan_steps, positions_of
 from pipeline.check.reference import Branch, Reference, Trace, WeightRows
+from pipeline.check.selftest import save_answer
 from pipeline.graph import interface
 from pipeline.graph.decoder import Role
 from pipeline.graph.interpreter import Run, interpret
@@ -28,8 +29,6 @@ from pipeline.settings import Limits
 from pipeline.spec import PackSpec
 
 LOGIT_ROWS = 128
-# The logits after the passage's prompt, when the pack has read all of it but its last token.
-PROMPT_LOGITS = "prompt-logits.npy"
 # On the mask's diagonal, this makes a row attend to itself alone.
 SELF_ONLY = 1000.0
 PER_TOKEN = (interface.HIDDEN_IN, interface.COS, interface.SIN, interface.COS_LESS_ONE)
@@ -73,7 +72,7 @@ class HostCheck:
         reply, alone = np.split(
             self.reference.logits(np.vstack([self.reply_hidden, self.cpu_hidden[self.reply]])), 2
         )
-        np.save(out / PROMPT_LOGITS, reply[0])
+        save_answer(out, self.passage.tokens[: self.passage.prompt], reply[0], self.states)
         return {
             "layers": self.layers,
             "positions": {

@@ -32,6 +32,13 @@ class LayoutCheck(ABC):
         with the least headroom first, and it leaves a sample for each.
         """
 
+    def self_test(self, spec: PackSpec) -> Job | None:
+        """The job that makes the pack's self-test from the CPU model alone, if the layout ships one.
+
+        The job named HOST must then leave the pack's answer to the same prompt.
+        """
+        return None
+
     @abstractmethod
     def summary(self, results: dict[str, Any]) -> dict[str, Any]:
         """The figures for the manifest, from those jobs' results."""

@@ -51,7 +51,14 @@ def describe_host_check(check: dict[str, Any]) -> list[str]:
         f"against the pack's own weights in float32: worst error {max(check['graph_error'].values()):.2%}",
         f"float16 headroom: {float16['headroom']:g}x, least in layer {float16['layer']}",
         f"npupack's reading of the CPU model against MNN's own runtime: {_mnn(mnn)}",
+        *([_self_test(check["self_test"])] if "self_test" in check else []),
     ]
+
+
+def _self_test(result: dict[str, Any]) -> str:
+    if not result["ran"]:
+        return f"self-test for the phone: NOT RUN, because {result['reason']}"
+    return f"self-test for the phone: error {result['error']:.1%} (the limit is {result['tolerance']:.0%})"
 
 
 def _mnn(result: dict[str, Any]) -> str:

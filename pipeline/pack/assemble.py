@@ -21,7 +21,7 @@ from pipeline.wording import say_on_stderr
 
 # What --replace-foreign gives up: the files that make a folder a pack, whichever tool wrote them.
 PACK_FILE = re.compile(
-    rf"{MANIFEST}|v[0-9]{{2,3}}/(config_qnn\.json|qnn/(llm\.mnn|llm_config\.json|graph\d+\.bin))"
+    rf"{MANIFEST}|v[0-9]{{2,3}}/(config_qnn\.json|qnn/(llm\.mnn|llm_config\.json|selftest\.txt|graph\d+\.bin))"
 )
 EDITABLE = (".json", ".txt")
 
