@@ -10,6 +10,7 @@ from pipeline.files.hashing import FileEntry
 from pipeline.graph.ir import Array, Graph
 from pipeline.mnn.configs import Configs
 from pipeline.mnn.driver import Driver
+from pipeline.mnn.simulate import Call, Feeds, RunPlugin, drive
 from pipeline.pack.runtime_config import DRIVER, binary_path, runtime_configs
 from pipeline.schemes.scheme import Encoded, Scheme
 from pipeline.settings import Settings
@@ -135,6 +136,10 @@ class Layout(ABC):
     @abstractmethod
     def driver(self, spec: PackSpec, orders: Sequence[Sequence[str]]) -> bytes:
         """qnn/llm.mnn. MNN insists on each binary's graph names in the binary's own order."""
+
+    def drive(self, spec: PackSpec, driver: Driver, calls: list[Call], run_plugin: RunPlugin) -> list[Feeds]:
+        """A driver's outputs for the engine's calls. `run_plugin` gets all of one part's calls at once."""
+        return drive(driver.net, calls, run_plugin)
 
     @abstractmethod
     def config(self, spec: PackSpec) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from pipeline.jobs.progress import Progress
 from pipeline.jobs.runner import Runner
 from pipeline.jobs.workers import time_limit
 from pipeline.mnn.driver import Plugin
-from pipeline.mnn.simulate import Call, DriverFault, Feeds, drive
+from pipeline.mnn.simulate import Call, DriverFault, Feeds
 from pipeline.pack.audit import audit_folder
 from pipeline.pack.manifest import (
     CPU,
@@ -177,7 +177,7 @@ class Drive:
                 progress.finish(label, self.seconds(part))
                 return outputs
 
-            outputs = drive(shipped.driver.net, self.calls, run_plugin)
+            outputs = shipped.spec.layout.drive(shipped.spec, shipped.driver, self.calls, run_plugin)
         arguments = (shipped.spec, shipped.limits, self.tokens, self.calls, outputs)
         figures = self._call("running the CPU model", shipped.check.compare, *arguments)
         return {

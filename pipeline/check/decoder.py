@@ -8,7 +8,6 @@ import numpy as np
 
 from pipeline.check import verdict
 from pipeline.check.layout import HOST, LayoutCheck
-from pipeline.check.measures import FLOAT16_MAX, rounded
 from pipeline.check.passage import CHAT_TOKENS, plan_steps, positions_of, unbroken, write_passage
 from pipeline.check.selftest import write_self_test
 from pipeline.costs import PROCESS_BYTES
@@ -122,28 +121,6 @@ class DecoderCheck(LayoutCheck):
         arguments = (spec.cpu, min(CHAT_TOKENS, unbroken(plan_steps(spec.settings))))
         cost = Cost(3 + spec.model.arch.weights * 5e-9, 2 * PROCESS_BYTES)
         return Job("selftest", "making the self-test", make_self_test, arguments, cost)
-
-    def summary(self, results: dict[str, Any]) -> dict[str, Any]:
-        host = results[HOST]
-        layers, logits, positions = host["layers"], host["logits"], host["positions"]["position"]
-        peak, layer = max((layer["peak"], -index) for index, layer in enumerate(layers))
-
-        def worst(figure: str) -> dict[str, float]:
-            return {name: max(layer[figure].get(name, 0) for layer in layers) for name in layers[0][figure]}
-
-        return {
-            "reply": host["reply"],
-            "tokens": len(positions),
-            "last_position": positions[-1],
-            "graph_error": worst("graph_error") | ({"logits": logits["graph_error"]} if logits else {}),
-            "mean_graph_error": max(layer["mean_graph_error"] for layer in layers),
-            "against_download": {
-                "drift": worst("drift"),
-                **{name: logits[name] for name in ("kl", "top1") if logits},
-            },
-            "float16": {"layer": -layer, "peak": peak, "headroom": rounded(FLOAT16_MAX / max(peak, 1))},
-            "mnn_runtime": results["mnn"],
-        }
 
     def calls(
         self, spec: PackSpec, prompt: int | None, out: Path, work: Path

@@ -8,6 +8,7 @@ from typing import Any
 from pipeline import costs
 from pipeline.check import verdict
 from pipeline.check.decoder import DecoderCheck
+from pipeline.check.dropin import DropinCheck
 from pipeline.check.emulator import emulate_sample, sample_name
 from pipeline.check.layout import HOST, LayoutCheck
 from pipeline.check.selftest import ANSWER, require_self_test
@@ -27,10 +28,10 @@ from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER, LLM_CONFIG
 from pipeline.pack.selftest import SELF_TEST
 from pipeline.qnn.compiler import FUSION, Compiler, Target
 from pipeline.recipe import recorded_problems
-from pipeline.settings import HANDOFF, STANDALONE, Limits, Settings
+from pipeline.settings import DROPIN, HANDOFF, STANDALONE, Limits, Settings
 from pipeline.spec import CpuModel, PackSpec, Part
 
-CHECKS: dict[str, LayoutCheck] = {STANDALONE: DecoderCheck(), HANDOFF: DecoderCheck()}
+CHECKS: dict[str, LayoutCheck] = {STANDALONE: DecoderCheck(), DROPIN: DropinCheck(), HANDOFF: DecoderCheck()}
 
 # What an app may set as it likes. Any other key can give garbage on the phone, and no error.
 APP_KEYS = frozenset((

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+from pipeline.check.measures import FLOAT16_MAX, rounded
 from pipeline.jobs.graph import Job
 from pipeline.mnn.driver import Driver
 from pipeline.mnn.simulate import Call, Feeds
@@ -39,9 +40,29 @@ class LayoutCheck(ABC):
         """
         return None
 
-    @abstractmethod
     def summary(self, results: dict[str, Any]) -> dict[str, Any]:
         """The figures for the manifest, from those jobs' results."""
+        host = results[HOST]
+        layers, logits, positions = host["layers"], host["logits"], host["positions"]["position"]
+        peak, layer = max((layer["peak"], -index) for index, layer in enumerate(layers))
+
+        def worst(figure: str) -> dict[str, float]:
+            return {name: max(layer[figure].get(name, 0) for layer in layers) for name in layers[0][figure]}
+
+        return {
+            "reply": host["reply"],
+            "tokens": len(positions),
+            "last_position": positions[-1],
+            "graph_error": worst("graph_error")
+            | ({"logits": logits["graph_error"]} if "graph_error" in (logits or {}) else {}),
+            "mean_graph_error": max(layer["mean_graph_error"] for layer in layers),
+            "against_download": {
+                "drift": worst("drift"),
+                **{name: logits[name] for name in ("kl", "top1") if logits},
+            },
+            "float16": {"layer": -layer, "peak": peak, "headroom": rounded(FLOAT16_MAX / max(peak, 1))},
+            "mnn_runtime": results["mnn"],
+        }
 
     @abstractmethod
     def calls(

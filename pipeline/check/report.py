@@ -30,7 +30,16 @@ def describe_chip(folder: Path, entry: ChipEntry, *, figures: bool) -> str:
         lines += [*describe_host_check(check), _emulator(check["emulator"])]
     else:
         lines.append("passed the check when it was built")
+    if figures and (npu := entry["build"].get("npu")):
+        lines.insert(2, _share(npu))
     return "\n  ".join(lines)
+
+
+def _share(npu: dict[str, Any]) -> str:
+    return (
+        f"on the NPU: {npu['weight_share'] * 100:g}% of the weights of its {npu['layers']} layers, in "
+        f"{npu['calls_per_chunk']} calls a chunk, for prompts of {npu['fewest_tokens']} tokens or more"
+    )
 
 
 def describe_reply(reply: dict[str, Any], limit: float) -> str:
@@ -52,6 +61,7 @@ def describe_host_check(check: dict[str, Any]) -> list[str]:
         f"float16 headroom: {float16['headroom']:g}x, least in layer {float16['layer']}",
         f"npupack's reading of the CPU model against MNN's own runtime: {_mnn(mnn)}",
         *([_self_test(check["self_test"])] if "self_test" in check else []),
+        *["the pack's CPU branch gives exactly the CPU model's logits"] * mnn.get("cpu_branch_exact", False),
     ]
 
 

@@ -17,8 +17,8 @@ from pipeline.settings import Limits
 AGAIN = "Build the pack again. If it has only just been built, this is a fault in npupack: please report it."
 OURS = "This is a fault in npupack, not in the model: please report it."
 TOO_LARGE = (
-    "This model's values do not fit float16. The layout dropin (--set "
-    "layout=dropin) can leave them on the CPU."
+    "This model's values do not fit the NPU's float16. If it is attention that overflows, the layout dropin "
+    "(--set layout=dropin) leaves that to the CPU. Otherwise, choose another model."
 )
 LOSSY = (
     "outliers in the rows of the weights",
@@ -83,7 +83,7 @@ def require_logits(errors: Array, positions: Array, kl: float, top1: float, limi
     """`errors` are against its own weights; the last two are against the CPU model."""
     place = "lm_head, tensor logits"
     if is_graph_fault(errors, limits):
-        raise failure(place, _off_by(errors, positions, limits), "the final norm or the head's weights")
+        raise failure(place, off_by(errors, positions, limits), "the final norm or the head's weights")
     if kl > limits.kl or top1 < limits.top1:
         finding = (
             f"against the CPU model, the KL divergence is {kl:.2g} (at most {limits.kl}) "
@@ -127,10 +127,10 @@ def graph_fault(
         cause = "o_proj, the second norm or the feed-forward weights, such as two tensors swapped"
     else:
         cause = f"the weights or the norm of {name.lower()}_proj, such as two tensors swapped"
-    return failure(f"{place}, tensor {name}", _off_by(errors[name], positions, limits), cause)
+    return failure(f"{place}, tensor {name}", off_by(errors[name], positions, limits), cause)
 
 
-def _off_by(errors: Array, positions: Array, limits: Limits) -> str:
+def off_by(errors: Array, positions: Array, limits: Limits) -> str:
     return (
         f"against its own weights in float32, the pack is off by {errors.mean():.1%} on average (at most "
         f"{limits.mean_graph_error * 100:g}%) and by {errors.max():.1%} at position "

@@ -12,6 +12,7 @@ from pipeline.graph import interface
 from pipeline.graph.ir import Array, Graph, Shape
 from pipeline.mnn.flat import DAMAGE, serialize
 from pipeline.mnn.net import Net, Op, read_blob
+from pipeline.mnn.program import Node, blob, ints
 from pipeline.mnn.schema import BLOB_TYPES, PARAMETER_TAGS, OpType
 
 NCHW, FROM_ONNX = np.uint8(0), np.uint8(3)
@@ -60,7 +61,7 @@ class Plugin:
         )
 
     @classmethod
-    def read(cls, op: Op) -> "Plugin":
+    def read(cls, op: Op | Node) -> "Plugin":
         attributes = {attribute.text(3): attribute for attribute in op.params.tables(1)}
         inputs, outputs, graphs = (
             attributes[key].table(7).texts(0) for key in ("inputs", "outputs", "allGraphName")
@@ -121,7 +122,7 @@ class Driver:
         """None for anything but an MNN graph that calls the NPU."""
         try:
             net = Net(content)
-            plugins = [Plugin.read(op) for op in net.of_kind(OpType.PLUGIN)]
+            plugins = [Plugin.read(op) for op in (*net.ops, *net.inner_ops) if op.kind == OpType.PLUGIN]
         except (*DAMAGE, TypeError):
             return None
         return cls(content, net, plugins) if plugins else None
@@ -139,15 +140,6 @@ class Driver:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Driver.parse, (self.content,)
-
-
-def ints(*values: int) -> Array:
-    return np.array(values, np.int32)
-
-
-def blob(values: Array) -> dict[int, Any]:
-    data_type, slot = BLOB_TYPES[values.dtype.name]
-    return {0: ints(*values.shape), 1: NCHW, 2: data_type, slot: values}
 
 
 class NetWriter:

@@ -78,32 +78,52 @@ def serialize(root: Mapping[int, Any]) -> bytes:
     """A FlatBuffer from nested values.
 
     A mapping of slots is a table, a list holds tables or strings, an array is a vector of numbers,
-    an `int` has 32 bits and a `numpy.uint8` has 8. Zeros are written too: not every default is zero.
+    an `int` or a `numpy.float32` has 32 bits and a `numpy.uint8` has 8.
+    Zeros are written too: not every default is zero.
+    A `Table` is kept byte for byte, whatever its fields, by copying the whole buffer that it lies in.
     """
-    builder = flatbuffers.Builder()
-    builder.ForceDefaults(True)
-    builder.Finish(_write(builder, root))
-    return bytes(builder.Output())
+    writer = _Writer()
+    writer.builder.Finish(writer.write(root))
+    return bytes(writer.builder.Output())
 
 
-def _write(builder: Any, value: Any) -> int:
-    if isinstance(value, str):
-        return builder.CreateString(value)
-    if isinstance(value, np.ndarray):
-        return builder.CreateNumpyVector(value.ravel())
-    if isinstance(value, list):
-        items = [_write(builder, item) for item in value]
-        builder.StartVector(4, len(items), 4)
-        for item in reversed(items):
-            builder.PrependUOffsetTRelative(item)
-        return builder.EndVector()
-    children = {slot: _write(builder, v) for slot, v in value.items() if not isinstance(v, int | np.uint8)}
-    builder.StartObject(max(value) + 1)
-    for slot, field in value.items():
-        if slot in children:
-            builder.PrependUOffsetTRelativeSlot(slot, children[slot], 0)
-        elif isinstance(field, np.uint8):
-            builder.PrependUint8Slot(slot, int(field), 0)
-        else:
-            builder.PrependInt32Slot(slot, int(field), 0)
-    return builder.EndObject()
+class _Writer:
+    def __init__(self) -> None:
+        self.builder = flatbuffers.Builder()
+        self.builder.ForceDefaults(True)
+        self._copies: dict[int, int] = {}
+
+    def _copy(self, table: Table) -> int:
+        if id(table.buffer) not in self._copies:
+            widest_number, length_field = 8, 4
+            self.builder.Prep(widest_number, len(table.buffer))
+            self._copies[id(table.buffer)] = self.builder.CreateByteVector(table.buffer) - length_field
+        # The builder counts from the buffer's end.
+        return self._copies[id(table.buffer)] - table.position
+
+    def write(self, value: Any) -> int:
+        builder = self.builder
+        if isinstance(value, Table):
+            return self._copy(value)
+        if isinstance(value, str):
+            return builder.CreateString(value)
+        if isinstance(value, np.ndarray):
+            return builder.CreateNumpyVector(value.ravel())
+        if isinstance(value, list):
+            items = [self.write(item) for item in value]
+            builder.StartVector(4, len(items), 4)
+            for item in reversed(items):
+                builder.PrependUOffsetTRelative(item)
+            return builder.EndVector()
+        children = {slot: self.write(v) for slot, v in value.items() if not isinstance(v, int | np.generic)}
+        builder.StartObject(max(value) + 1)
+        for slot, field in value.items():
+            if slot in children:
+                builder.PrependUOffsetTRelativeSlot(slot, children[slot], 0)
+            elif isinstance(field, np.uint8):
+                builder.PrependUint8Slot(slot, int(field), 0)
+            elif isinstance(field, np.float32):
+                builder.PrependFloat32Slot(slot, float(field), 0)
+            else:
+                builder.PrependInt32Slot(slot, int(field), 0)
+        return builder.EndObject()

@@ -26,14 +26,18 @@ class Op:
         return self.kind == kind and self.params.scalar(0) == operation
 
 
+def _read_op(op: Table) -> Op:
+    return Op(op.scalar(5), op.text(3), op.array(0), op.array(4), op.table(2))
+
+
 class Net:
     """Exporters leave dead ops whose inputs nothing produces, so the graph is not validated whole."""
 
     def __init__(self, buffer: bytes | bytearray) -> None:
         self.root = Table.root(buffer)
-        self.ops = [
-            Op(op.scalar(5), op.text(3), op.array(0), op.array(4), op.table(2)) for op in self.root.tables(3)
-        ]
+        self.ops = list(map(_read_op, self.root.tables(3)))
+        # Those of the subgraphs, whose tensors have numbers of their own.
+        self.inner_ops = [_read_op(op) for graph in self.root.tables(10) for op in graph.tables(4)]
         self.outputs = self.root.texts(4)
         self.tensors = self.root.texts(7)
         self.has_subgraphs = bool(self.root.tables(10))

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.errors import BadInput
 from pipeline.graph.ir import Array
 from pipeline.mnn.flat import Table
+from pipeline.mnn.schema import BLOB_TYPES
 from pipeline.mnn.weights import Matrix, Span
 
 QUANTIZED, FLOAT16 = 1, 3
@@ -87,12 +88,22 @@ class Records:
             rows, columns, "quantized", data, bits, tuple(levels), alpha, alpha_dtype, asymmetric, bias
         )
 
-    def gamma(self, name: str, norm: Table) -> Array:
-        """The weights of an RMS norm. Empty when the graph multiplies by them afterwards."""
-        gamma, beta = norm.array(2, "<f4"), norm.array(3, "<f4")
+    def constant(self, blob: Table) -> Array:
+        """The values of a constant that lies in this file."""
+        offset, size = blob.array(9, "<i8").tolist()
+        dtype = "int32" if blob.scalar(2) == BLOB_TYPES["int32"][0] else "float32"
+        return self._floats(offset, size).view(dtype).reshape(blob.array(0))
+
+    def norm_vectors(self, norm: Table) -> tuple[Array, Array]:
+        """The gain and the bias of any norm. Both are empty when the graph applies them afterwards."""
         if external := norm.array(5, "<i8").tolist():
             offset, gamma_bytes, beta_bytes = external
-            gamma, beta = self._floats(offset, gamma_bytes), self._floats(offset + gamma_bytes, beta_bytes)
+            return self._floats(offset, gamma_bytes), self._floats(offset + gamma_bytes, beta_bytes)
+        return norm.array(2, "<f4"), norm.array(3, "<f4")
+
+    def gamma(self, name: str, norm: Table) -> Array:
+        """The weights of an RMS norm without a bias."""
+        gamma, beta = self.norm_vectors(norm)
         if not norm.scalar(6, "?"):
             raise Unsupported(f"{name} is a layer norm, not an RMS norm")
         if beta.any():

@@ -17,12 +17,16 @@ def binary_path(index: int) -> str:
 def runtime_configs(
     config: dict[str, Any], llm_config: dict[str, Any], of_layout: dict[str, Any]
 ) -> dict[str, bytes]:
-    """MNN opens neither of the download's files for a pack, so all their keys carry over."""
+    """MNN opens neither of the download's files for a pack, so their keys carry over unless a layout gives
+    None.
+    """
     own = {"llm_model": DRIVER, "llm_config": LLM_CONFIG, "backend_type": "cpu", **of_layout}
     outer = {key: value for key, value in config.items() if key not in DROPPED}
     # The inner file wins over the outer one.
     inner = {key: value for key, value in llm_config.items() if key not in (*own, *DROPPED)}
-    return {CONFIG_QNN: dump_json(outer | own), LLM_CONFIG: dump_json(inner | {"attention_mask": "float"})}
+    unset = [key for key, value in of_layout.items() if value is None]
+    outer = {key: value for key, value in (outer | own).items() if key not in unset}
+    return {CONFIG_QNN: dump_json(outer), LLM_CONFIG: dump_json(inner | {"attention_mask": "float"})}
 
 
 def minimum_mnn(llm_config: dict[str, Any]) -> str:

@@ -1,0 +1,179 @@
+"""The check of the dropin layout, as jobs. torch is imported only inside the workers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.check import measures, verdict
+from pipeline.check.layout import HOST, LayoutCheck
+from pipeline.check.measures import rounded
+from pipeline.check.passage import CHAT_TOKENS, write_passage
+from pipeline.costs import PROCESS_BYTES
+from pipeline.errors import BadInput
+from pipeline.files.atomic import scratch
+from pipeline.files.documents import dump_json
+from pipeline.graph.ir import Array
+from pipeline.jobs.graph import Cost, Job
+from pipeline.jobs.workers import Crashed, Workers, time_limit
+from pipeline.layouts.dropin.driver import fewest_rows
+from pipeline.layouts.dropin.model import LOGITS
+from pipeline.mnn.branches import Simulation, engine_feeds
+from pipeline.mnn.configs import Configs
+from pipeline.mnn.driver import Driver
+from pipeline.mnn.program import Program, for_wheel
+from pipeline.mnn.simulate import Call, Feeds, cut_into_chunks
+from pipeline.settings import DROPIN, Limits
+from pipeline.spec import PackSpec
+
+# The CPU branch reads a prompt of up to this many tokens, and then some one at a time.
+SHORT_PROMPT, SINGLE_TOKENS = 8, 3
+MOST_TOKENS = 4096
+
+
+def check_stretches(spec: PackSpec, driver: Driver, limits: Limits, out: Path, work: Path) -> dict[str, Any]:
+    """A job."""
+    from pipeline.check.stretches import StretchCheck
+
+    passage = write_passage(spec.configs, spec.model.vocabulary, CHAT_TOKENS, CHAT_TOKENS, work)
+    return StretchCheck(spec, driver, limits, passage, work).run(out)
+
+
+def check_cpu_branch(spec: PackSpec, driver: Driver, out: Path, work: Path) -> dict[str, Any]:
+    """A job: MNN's engine must give the same logits, bit for bit, with the driver as with the CPU model."""
+    configs, prompt = spec.configs, min(SHORT_PROMPT, fewest_rows(spec.settings.chunks) - 1)
+    tokens = write_passage(configs, spec.model.vocabulary, CHAT_TOKENS, CHAT_TOKENS, work).tokens
+    turns = [tokens[:prompt], *([token] for token in tokens[prompt : prompt + SINGLE_TOKENS])]
+
+    def logits(graph: bytes, keys: dict[str, Any]) -> Array | None:
+        try:
+            with scratch(work) as folder:
+                arguments = (configs, for_wheel(graph), keys, turns, folder)
+                return Workers("fork").run("MNN's CPU runtime", _forward, *arguments, time_limit=time_limit())
+        except Crashed:
+            return None
+
+    if (wanted := logits(configs.path("llm_model").read_bytes(), {})) is None:
+        raise BadInput(f"MNN's own runtime cannot run {configs.folder}. Download the whole model again.")
+    found = logits(driver.content, {"attention_mask": "float"})
+    if found is None or not np.array_equal(found, wanted):
+        finding = (
+            "MNN cannot run a reply with it"
+            if found is None
+            else "a reply has other logits than the CPU model's"
+        )
+        raise verdict.failure(
+            "llm.mnn", finding, "ops of the CPU model that were changed or miswired", verdict.AGAIN
+        )
+    return {"ran": True, "tokens": prompt + SINGLE_TOKENS}
+
+
+def open_engine(configs: Configs, graph: bytes, keys: dict[str, Any], folder: Path) -> Any:
+    """MNN's `Llm` with all of the CPU model's files and keys but the graph.
+
+    It holds the weights as stored.
+    """
+    import MNN.llm
+
+    for path in configs.folder.iterdir():
+        (folder / path.name).symlink_to(path.absolute())
+    own = {"llm_model": "checked.mnn", "llm_config": "checked.json", "backend_type": "cpu", "thread_num": 1}
+    own |= {
+        "memory": "low",
+        "precision": "high",
+        "use_mmap": False,
+        "kvcache_mmap": False,
+        "speculative_type": "",
+    }
+    merged = {
+        k: v
+        for k, v in (configs.config | configs.llm_config).items()
+        if k not in ("base_dir", "chunk_limits")
+    }
+    for name, content in (("checked.mnn", graph), ("checked.json", dump_json(merged | own | keys))):
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).write_bytes(content)
+    llm = MNN.llm.create(str(folder / "checked.json"))
+    llm.load()
+    return llm
+
+
+def _forward(
+    configs: Configs, graph: bytes, keys: dict[str, Any], turns: list[list[int]], folder: Path
+) -> Array:
+    llm = open_engine(configs, graph, keys, folder)
+    return np.stack([np.array(llm.forward(tokens).read(), np.float32).ravel() for tokens in turns])
+
+
+@dataclass(frozen=True)
+class DropinCheck(LayoutCheck):
+    """MNN's own CPU is the reference, so it knows no family."""
+
+    def config(self, spec: PackSpec, shipped: dict[str, Any]) -> dict[str, Any]:
+        return {"chunk_limits": None, "npupack_layout": DROPIN}
+
+    def require_driver(self, spec: PackSpec, driver: Driver, shown_as: str) -> None:
+        """It has no tables of its own."""
+
+    def jobs(self, spec: PackSpec, driver: Driver, limits: Limits) -> dict[str, Job]:
+        weights, vocabulary = spec.model.layer_weights, spec.model.vocabulary
+        largest = max(part.weights for part in spec.parts)
+        on_host = Cost(2 + weights * 3e-8, PROCESS_BYTES + 12 * largest + 4000 * vocabulary)
+        in_mnn = Cost(1 + weights * 5e-9, PROCESS_BYTES + 2 * spec.configs.path("llm_weight").stat().st_size)
+        return {
+            HOST: Job("check", "checking on the host", check_stretches, (spec, driver, limits), on_host),
+            "mnn": Job("check", "checking the CPU branch in MNN", check_cpu_branch, (spec, driver), in_mnn),
+        }
+
+    def summary(self, results: dict[str, Any]) -> dict[str, Any]:
+        in_mnn = {**results["mnn"], "error": results[HOST]["reader_error"], "cpu_branch_exact": True}
+        return super().summary({**results, "mnn": in_mnn})
+
+    def calls(
+        self, spec: PackSpec, prompt: int | None, out: Path, work: Path
+    ) -> tuple[list[int], list[Call]]:
+        """A prompt of a chunk and a quarter."""
+        chunks = spec.settings.chunks
+        prompt = prompt or chunks[0] + max(2, chunks[0] // 4)
+        if not fewest_rows(chunks) <= prompt <= MOST_TOKENS:
+            raise BadInput(
+                f"--tokens is {prompt}. Give {fewest_rows(chunks)} to {MOST_TOKENS}: the pack leaves a "
+                "shorter prompt to the CPU, and a longer one shows nothing new."
+            )
+        tokens = write_passage(
+            spec.configs, spec.model.vocabulary, max(prompt, CHAT_TOKENS), CHAT_TOKENS, work
+        ).tokens
+        sizes = chunks if prompt <= chunks[0] else chunks[:1]
+        return tokens[:prompt], cut_into_chunks([spec.model.embed(tokens[:prompt])], sizes)
+
+    def compare(
+        self,
+        spec: PackSpec,
+        limits: Limits,
+        tokens: list[int],
+        calls: list[Call],
+        outputs: list[Feeds],
+        *folders: Path,
+    ) -> dict[str, Any]:
+        """The logits of the prompt's last tokens, against those of the CPU model's own graph."""
+
+        configs = spec.configs
+        own = Simulation(
+            Program.read(configs.path("llm_model").read_bytes()), configs.path("llm_weight"), folders[-1]
+        )
+        found = outputs[0][LOGITS].reshape(-1, spec.model.vocabulary)
+        feeds = engine_feeds(configs, spec.model.embed(tokens), logits=len(found))
+        wanted = own.drive([feeds], lambda *_: [], [LOGITS])[0][LOGITS].reshape(found.shape)
+        kl = float(measures.kl_divergence(found, wanted).mean())
+        if kl > limits.kl:
+            finding = f"the driven pack's KL divergence from the CPU model is {kl:.2g}"
+            raise verdict.failure(
+                "the logits", finding, "llm.mnn, or a binary that is not this CPU model's", verdict.AGAIN
+            )
+        figures = {
+            "kl": kl,
+            "top1": measures.top1_agreement(found, wanted),
+            "largest_logit_error": float(np.abs(found - wanted).max()),
+        }
+        return {"logit_rows": len(found), **{name: rounded(value) for name, value in figures.items()}}
