@@ -349,7 +349,8 @@ public:
         cpu.set_config(R"({"enable_debug": true, "reuse_kv": true})");
     }
 
-    // A `handoff` pack knows its own history. For a `standalone` pack, give the manifest's.
+    // A `handoff` pack knows its own history, and is used once it has passed its self-test.
+    // A `standalone` pack has no self-test, and needs the `history` of its manifest.
     Handoff(Llm& npu, Llm& cpu, size_t history = 2048)
         : npu_(npu),
           cpu_(cpu),
@@ -357,6 +358,7 @@ public:
           cpu_cache_(cpu),
           chunk_(detail::largest(npu, "chunk_limits")),
           history_(detail::largest(npu, "npupack_history")) {
+        if (history_) problem_ = "The NPU is not used until the pack has passed Handoff::self_test.";
         if (!history_) history_ = history;
     }
 

@@ -12,7 +12,7 @@ struct Pair {
     Llm npu, cpu;
     Pair() {
         npu.chunk = 8, npu.history = 50;
-        npu.config = {{"chunk_limits", "[4, 8]"}, {"npupack_history", "50"}};
+        npu.config = {{"chunk_limits", "[4, 8]"}};
         npupack::Handoff::configure(npu, cpu);
     }
 };
@@ -34,7 +34,7 @@ void conversations(const std::string& cpu_chunk) {
     std::mt19937 random(7);
     Pair pair;
     pair.cpu.config["chunk"] = cpu_chunk;
-    npupack::Handoff handoff(pair.npu, pair.cpu);
+    npupack::Handoff handoff(pair.npu, pair.cpu, 50);
     Tokens tokens;
     size_t spared = 0;
     for (int turn = 0; turn < 1000; ++turn) {
@@ -59,7 +59,7 @@ void conversations(const std::string& cpu_chunk) {
 // Prints, for each turn, the tokens that the NPU gave and that the CPU computed.
 void work() {
     Pair pair;
-    npupack::Handoff handoff(pair.npu, pair.cpu);
+    npupack::Handoff handoff(pair.npu, pair.cpu, 50);
     for (size_t length : {21, 41, 70, 80, 80}) {
         pair.cpu.computed = 0;
         std::cout << handoff.read(counting(length)).npu_tokens << " ";
@@ -79,11 +79,12 @@ void faulty(const std::string& fault, const std::string& self_test) {
         if (fault == "nan") *last_v = NAN;
         if (fault == "garbage") std::reverse(last_v, values.end());
     };
+    if (fault == "untested" || !self_test.empty()) pair.npu.config["npupack_history"] = "20";
     if (fault == "history") pair.npu.history = 10;
     if (fault == "no debug") pair.cpu.config.erase("enable_debug");
     if (fault == "gpu") pair.cpu.config["backend_type"] = "\"opencl\"";
     if (fault == "draft") pair.cpu.config["speculative_type"] = "\"eagle\"";
-    npupack::Handoff handoff(pair.npu, pair.cpu);
+    npupack::Handoff handoff(pair.npu, pair.cpu, 50);
     if (!self_test.empty()) std::cout << (handoff.self_test(self_test).passed ? "passed\n" : "failed\n");
     const npupack::Reading reading = handoff.read(counting(30));
     assert(reading.ready && pair.cpu.outputs[0]->values == logits_alone(counting(30)));

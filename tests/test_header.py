@@ -65,6 +65,7 @@ def test_the_cpu_computes_only_the_last_token_and_what_lies_past_the_history(run
         ("stale", "no usable K and V"),
         ("history", "could not read token 8"),
         ("no debug", "configure"),
+        ("untested", "self_test"),
         ("gpu", "backend_type"),
         ("draft", "speculative_type"),
     ],
@@ -76,7 +77,7 @@ def test_after_a_fault_the_cpu_reads_the_prompt_and_the_app_is_told(run, fault, 
 
 def test_the_self_test_passes_a_good_pack_and_turns_off_one_with_a_wrong_last_layer(run, self_test, tmp_path):
     path = saved(self_test.dumps(), tmp_path)
-    assert run("faulty", "none", path) == "passed\n29 \n"
+    assert run("faulty", "none", path) == "passed\n20 \n"
     assert run("faulty", "garbage", path).startswith("failed\n0 The NPU's V of layer 1 is off by")
 
 
