@@ -111,6 +111,14 @@ def _as_file(body: Body, work: Path) -> Iterator[Path]:
         yield folder / "ops.mnn"
 
 
+def _computed(variable: Any) -> Array | None:
+    try:
+        return _value(variable).array
+    except SystemError:
+        # Outside a whole graph, MNN cannot compute everything that it can measure.
+        return None
+
+
 def probe(
     body: Body, input_shapes: Iterable[Mapping[str, Shape]], constants: set[str], work: Path
 ) -> list[dict[str, Probed]]:
@@ -129,7 +137,7 @@ def probe(
             for name in (name for node in body.nodes for name in node.outputs):
                 variable = variables.get(name)
                 if variable is not None and variable.valid:
-                    values = _value(variable).array if name in constants else None
+                    values = _computed(variable) if name in constants else None
                     is_float = variable.dtype == _expr().float
                     known[name] = Probed(tuple(variable.shape), _layout(variable), is_float, values)
             found.append(known)

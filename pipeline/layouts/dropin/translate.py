@@ -197,8 +197,8 @@ class Translator:
     def _slice(self, node: Node) -> Iterator[Step]:
         from_onnx, bounds = node.params.scalar(7) == 1, [self.constants.get(name) for name in node.inputs[1:]]
         numbers = [int(bound.item()) for bound in bounds if bound is not None and bound.size == 1]
-        _require(from_onnx and len(numbers) == len(bounds) == 4 and numbers[3] == 1)
-        start, stop, axis, _ = numbers
+        _require(from_onnx and len(numbers) == len(bounds) >= 3 and numbers[3:] in ([], [1]))
+        start, stop, axis = numbers[:3]
         start, *_ = slice(start, stop).indices(self.rows[node.inputs[0]].shape[axis])
         yield self._columns(node.inputs[0], axis, start, node.outputs[0])
 
