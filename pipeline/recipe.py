@@ -4,7 +4,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -114,8 +114,9 @@ def load_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
             f"{model}: the chunks {list(settings.chunks)} do not fit a history of {settings.history}. "
             "Raise history or choose smaller chunks."
         )
-    cpu = asdict(Quantization()) | document.get("cpu", {})
-    quantization = Quantization(int(cpu["bits"]), int(cpu["block"]), cpu["symmetric"])
+    cpu = document.get("cpu", {})
+    # The schema takes 4.0 for a whole number.
+    quantization = Quantization(**{key: int(v) if type(v) is float else v for key, v in cpu.items()})
     pack = "-".join([document["pack"], *settings.variant])
     return Recipe(
         model, pack, origin, values.get("runtime"), settings, quantization,

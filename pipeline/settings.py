@@ -77,8 +77,15 @@ class Limits:
 
 @dataclass(frozen=True)
 class Quantization:
-    """llmexport's options. A block of 0 means one scale per row."""
+    """llmexport's options. A block of 0 means one scale per row; lm_head has `bits` unless told."""
 
     bits: int = 8
     block: int = 0
     symmetric: bool = True
+    hqq: bool = False
+    head_bits: int | None = None
+
+    def as_table(self) -> dict[str, Any]:
+        """As a recipe's [cpu] table has it."""
+        plain = {"bits": self.bits, "block": self.block, "symmetric": self.symmetric}
+        return plain | {key: value for key in ("hqq", "head_bits") if (value := getattr(self, key))}

@@ -9,6 +9,7 @@ runner.ALWAYS_PRELOAD += [
     "pipeline.build.run",
     "pipeline.check.conversion",
     "pipeline.check.host",
+    "pipeline.check.text",
     *(f"transformers.models.{family}.modeling_{family}" for family in ("qwen3", "qwen2", "llama")),
 ]
 

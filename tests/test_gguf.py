@@ -92,7 +92,7 @@ def test_deepseeks_special_tokens_and_bos_survive(tmp_path):
     own = {"tokenizer.ggml.pre": "deepseek-r1-qwen", "tokenizer.ggml.add_bos_token": True}
     npupack("export", write_gguf(original, tmp_path / "m.gguf", metadata=own), "--out", tmp_path / "export")
     found = mnn_tokenizer(tmp_path / "export", [f"{user}!{eos}"])
-    assert (found["ids"], found["stops"]) == ([[500, 501, 0, 502]], [502])
+    assert (found["ids"], found["stops"]) == ([[501, 0, 502]], [502])
     assert (found["template"]["bos"], found["template"]["eos"]) == (bos, eos)
 
 
@@ -124,7 +124,7 @@ def test_a_sentencepiece_vocabulary_marks_spaces_and_falls_back_to_bytes(llama, 
     }  # fmt: skip
     npupack("export", write_gguf(llama, tmp_path / "m.gguf", metadata=own), "--out", tmp_path / "export")
     found = mnn_tokenizer(tmp_path / "export", ["a  aé"])
-    assert (found["ids"], found["stops"]) == ([[1, 261, 259, 261, 3 + 0xC3, 3 + 0xA9]], [2])
+    assert (found["ids"], found["stops"]) == ([[261, 259, 261, 3 + 0xC3, 3 + 0xA9]], [2])
 
 
 def test_tokenizer_files_beside_a_gguf_are_not_read(llama, tmp_path):

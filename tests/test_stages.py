@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from pipeline.check.conversion import Original
 from pipeline.check.reference import Reference
 from pipeline.errors import BadInput
+from pipeline.mnn.download import read_download
 from pipeline.mnn.model import read_model
 from pipeline.schemes.fp16 import FP16_SCHEME
 from tests.cli import npupack
@@ -120,12 +121,23 @@ def test_llama_3_scaling_comes_out_right_from_a_sharded_checkpoint(llama3, tmp_p
     assert json.loads((tmp_path / "back/config.json").read_text())["rope_parameters"] == LLAMA3
 
 
-def test_a_conversion_that_dropped_the_scaling_is_refused(llama3):
+def test_a_conversion_that_dropped_the_scaling_is_refused(llama3, tmp_path):
     checkpoint, exported = llama3
-    dropped = read_model(exported)
-    dropped.frequencies[:] = 500000.0 ** -(np.arange(16) / 16)
+    plain = copy_of(checkpoint, tmp_path)
+    edit_json(plain / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500000.0})
+    origins = {
+        op: (
+            op.removesuffix("/Linear")
+            .replace("/lm/", "")
+            .replace("/layers", "model.layers")
+            .replace("/", "."),
+            0,
+        )
+        for op in read_download(exported).linears
+    }
+    assert Original(checkpoint, checkpoint).compare(exported, origins, list(range(64)), tmp_path)["kl"] < 0.01
     with pytest.raises(BadInput, match="computes something else"):
-        Original(checkpoint, checkpoint).hold(dropped, list(range(64)))
+        Original(plain, plain).compare(exported, origins, list(range(64)), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +196,7 @@ def test_llmexport_installs_nothing_calls_nobody_and_runs_no_code_of_the_checkpo
     (folder / "custom.py").write_text("raise SystemExit('the checkpoint ran its own code')")
     edit_json(
         folder / "config.json",
-        auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"},
+        auto_map={"AutoConfig": "custom.Qwen3Config", "AutoModelForCausalLM": "custom.Qwen3ForCausalLM"},
     )
     (tmp_path / "sitecustomize.py").write_text(WATCHER)
     environment = {**os.environ, "PYTHONPATH": str(tmp_path), "EVENTS": str(tmp_path / "events")}

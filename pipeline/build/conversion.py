@@ -1,12 +1,14 @@
 """A pack is always built from an MNN download. Any other source first becomes one."""
 
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import BadInput
 from pipeline.files.atomic import new_folder
 from pipeline.files.hashing import FileEntry
+from pipeline.files.paths import PASSAGE
 from pipeline.jobs.cache import Cache, Entry
 from pipeline.jobs.graph import Cost, Job
 from pipeline.jobs.machine import require_disk
@@ -18,11 +20,17 @@ from pipeline.recipe import parse_origin
 from pipeline.settings import Quantization
 from pipeline.source.convert.checkpoint import write_checkpoint
 from pipeline.source.locate import Say, Source, locate
-from pipeline.source.selection import GGUF, MNN, TRANSFORMERS
+from pipeline.source.selection import GGUF, MNN, SIDECAR, TRANSFORMERS
 
 # Disk that a conversion needs, per byte of its source: all but a checkpoint pass through float32.
 CONVERSION_DISK = {TRANSFORMERS: 1.0}
 THROUGH_FLOAT32 = 10.0
+# What a KL divergence below each limit means for a reader of the replies.
+LOSSES = (
+    (0.02, "hardly changed this model"),
+    (0.15, "changed this model a little"),
+    (float("inf"), "made this model clearly worse than its source"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,11 +42,14 @@ class Download:
     cpu: CpuEntry | None = None
 
 
-def convert_source(source: Source, quantization: Quantization, out: Path, work: Path) -> dict[str, float]:
-    """Any source to an MNN model, through llmexport, held to the source's logits."""
+def convert_source(source: Source, quantization: Quantization, out: Path, work: Path) -> dict[str, Any]:
+    """Any source to an MNN model, through llmexport. Returns what the comparisons with the source found."""
     from pipeline.check.conversion import Original
+    from pipeline.check.text import settle_text
     from pipeline.source.convert.exporter import run_llmexport
     from pipeline.source.convert.staging import stage_checkpoint
+    from pipeline.source.convert.text import read_text
+    from pipeline.source.convert.tokenizer import write_tokenizer
 
     checkpoint = work / "checkpoint"
     checkpoint.mkdir()
@@ -52,9 +63,40 @@ def convert_source(source: Source, quantization: Quantization, out: Path, work: 
     else:
         stage_checkpoint(source, checkpoint)
     original = Original(checkpoint, shown_as)
-    run_llmexport(checkpoint, original.frequencies, quantization, out)
-    converted = read_model(out)
-    return original.hold(converted, tokenize_passage(converted, work))
+    if (checkpoint / SIDECAR).is_dir():
+        # The tokenizer and the template are an MNN download's, and stay as they are.
+        origins = run_llmexport(checkpoint, shown_as, quantization, out)
+        return original.compare(out, origins, tokenize_passage(read_model(out), work), work)
+    text = read_text(checkpoint, shown_as)
+    origins = run_llmexport(checkpoint, shown_as, quantization, out)
+    write_tokenizer(text, out)
+    report = settle_text(text, out, shown_as, work)
+    tokens = text.tokenizer.encode(PASSAGE.read_text(encoding="utf-8"))
+    return original.compare(out, origins, tokens, work) | {"text": report}
+
+
+def describe_conversion(check: dict[str, Any]) -> list[str]:
+    """What a conversion cost, in sentences. Packs of earlier releases hold only `kl` and `top1`."""
+    verdict = next(words for limit, words in LOSSES if check["kl"] < limit)
+    lines = [
+        f"Rounding the weights {verdict}: it picks the source's next token in {check['top1']:.0%} of cases "
+        f"(KL divergence {check['kl']:g}, where 0 means no change)."
+    ]
+    text = check.get("text", {})
+    if names := text.get("other_ids"):
+        lines.append(
+            f"MNN cuts some text into other tokens than the source does, though the text itself survives. "
+            f"These probes differ: {'; '.join(names)}."
+        )
+    elif text:
+        chats = "chats, " * (text["template"] != "none")
+        lines.append(f"MNN reads {chats}stop tokens and all {text['probes']} probe texts as the source does.")
+    if lacking := text.get("template_lacks"):
+        lines.append(
+            f"The chat template uses {', '.join(lacking)}, which MNN lacks. Plain chats come out right; "
+            "try others, such as chats with tools, before you rely on them."
+        )
+    return lines + check.get("limits", [])
 
 
 def conversion_disk(source: Source) -> float:
@@ -75,7 +117,7 @@ def as_download(source: Source, quantization: Quantization, runner: Runner, say:
         return Download(source.folder, source.files)
     entry = convert(source, quantization, runner, say)
     files: list[FileEntry] = [{**file, "path": f"{CPU}/{file['path']}"} for file in entry.files]
-    build = {"source_format": source.kind, "quantization": asdict(quantization), "check": entry.result}
+    build = {"source_format": source.kind, "quantization": quantization.as_table(), "check": entry.result}
     return Download(entry.folder, entry.files, {"files": files, "build": build})
 
 

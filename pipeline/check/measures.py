@@ -2,10 +2,14 @@
 
 import numpy as np
 
+from pipeline.errors import CheckFailed
 from pipeline.graph.ir import Array
 from pipeline.settings import Limits
 
 FLOAT16_MAX = 65504.0
+
+# Even untrained weights spread their logits a hundred times as far.
+DEAD_SPREAD = 1e-3
 
 
 def relative_error(found: Array, expected: Array, before: Array | None = None) -> Array:
@@ -37,6 +41,19 @@ def kl_divergence(found: Array, expected: Array) -> Array:
         q, p = _log_softmax(ours), _log_softmax(theirs)
         rows.append(np.exp(p) @ (p - q))
     return np.nan_to_num(np.maximum(rows, 0), nan=np.inf)
+
+
+def require_alive(logits: Array, model: object) -> None:
+    """Two dead models agree perfectly. So each row of logits must prefer some token, and not all alike."""
+    if not np.isfinite(logits).all():
+        fault = "are not finite"
+    elif np.median(logits.std(axis=1)) < DEAD_SPREAD:
+        fault = "are the same for every token of the vocabulary"
+    elif len(logits) > 1 and np.ptp(logits, axis=0).max() < DEAD_SPREAD:
+        fault = "do not depend on the text"
+    else:
+        return
+    raise CheckFailed(f"{model} is damaged: the logits of its lm_head {fault}. Download the model again.")
 
 
 def top1_agreement(found: Array, expected: Array) -> float:

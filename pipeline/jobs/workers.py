@@ -38,6 +38,16 @@ class Crashed(CouldNotFinish):
     """The process died, hung or failed in a way that it could not put into words."""
 
 
+def time_limit(usual: int = 1800) -> float:
+    """The seconds that a call into a native library may take, unless the user allows another number."""
+    text = os.environ.get(TIME_LIMIT_VARIABLE) or str(usual)
+    if not text.isdecimal() or not 0 < int(text) < 10**6:
+        raise BadInput(
+            f"{TIME_LIMIT_VARIABLE} is {text!r}. Set it to a whole number of seconds, or unset it."
+        )
+    return int(text)
+
+
 class Workers:
     """Starts processes, from any thread, and can stop them all.
 

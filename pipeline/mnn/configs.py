@@ -19,22 +19,49 @@ DEFAULT_NAMES = {
     "embedding_file": "embeddings_bf16.bin",
     "context_file": "context.json",
 }
+# Each file of a further half, by the key that says that the model has one: its own key, and its usual name.
+HALVES = {
+    "is_visual": ("visual_model", "visual.mnn"),
+    "is_audio": ("audio_model", "audio.mnn"),
+    "ple_embed_file": ("ple_embed_file", ""),
+}
+# The layout that builds from a download's own graph, and so takes any dense model.
+ANY_DENSE = "dropin"
 RULED_OUT = {
+    "has_talker": "it is a speech model",
+    "speculative_type": "it comes with a draft model for speculative decoding",
+}
+NOT_PLAIN = {
     "is_visual": "it is a vision model",
     "is_mrope": "it uses multimodal rotary positions",
     "is_audio": "it is an audio model",
-    "has_talker": "it is a speech model",
     "ple_embed_file": "it has per-layer embeddings",
-    "speculative_type": "it comes with a draft model for speculative decoding",
 }
 
 
+class NeedsDropin(BadInput):
+    """The model is not a plain decoder, which all layouts but one need."""
+
+
 def unsupported(place: object, reason: str) -> BadInput:
-    """The error for a model that a pack would not compute exactly."""
+    """The error for a model that no layout builds."""
     return BadInput(
-        f"{place} is not supported: {reason}. npupack builds dense {', '.join(FAMILIES)} text models "
-        "with full attention; choose one of those."
+        f"{place} is not supported: {reason}. npupack builds dense language models that MNN runs; "
+        "choose another model."
     )
+
+
+def needs_dropin(place: object, reason: str) -> NeedsDropin:
+    return NeedsDropin(
+        f"{place} is not supported by this layout: {reason}. The standalone and handoff layouts build "
+        f"{', '.join(FAMILIES)} text models with full attention. The {ANY_DENSE} layout builds other dense "
+        f"models: add --set layout={ANY_DENSE} to `npupack build` (with make: LAYOUT={ANY_DENSE})."
+    )
+
+
+def degenerate(place: object, tensor: str, fault: str) -> BadInput:
+    """The error for weights that no training gives."""
+    return BadInput(f"{place} is damaged: {tensor} {fault}. Download the model again.")
 
 
 def require_file(path: Path) -> Path:
@@ -66,7 +93,7 @@ class Configs:
 
     def name(self, key: str) -> str:
         """The name of one of the download's files."""
-        name = self.get(key, DEFAULT_NAMES[key])
+        name = self.get(key, (DEFAULT_NAMES | dict(HALVES.values()))[key])
         if not isinstance(name, str) or not is_safe_path(name):
             raise BadInput(f"{self.folder / CONFIG}: {key} must name a file inside the folder, not {name!r}.")
         return name
@@ -81,7 +108,7 @@ class Configs:
         if isinstance(tie, list):
             keys = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit", "quant_block")
             tie = {**dict(zip(keys, tie, strict=False)), "alpha_dtype": "fp16" if any(tie[5:]) else "fp32"}
-        numbers = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit")
+        numbers = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit", "quant_block")
         if tie and not (
             isinstance(tie, dict) and all(type(tie.get(n)) is int and tie[n] >= 0 for n in numbers)
         ):
@@ -94,19 +121,29 @@ class Configs:
         """The files that a build or MNN's runtime needs."""
         keys = ["llm_config", "llm_model", "llm_weight", "tokenizer_file"]
         keys += [] if self.tie.get("weight_offset") else ["embedding_file"]
+        keys += [key for flag, (key, _) in HALVES.items() if self.get(flag)]
         return sorted({CONFIG, *map(self.name, keys)})
 
-    def reason_to_refuse(self) -> str | None:
-        """Why the model is not supported, as far as these two files tell."""
-        family, window = self.get("model_type"), self.get("sliding_window")
+    def optional_names(self) -> list[str]:
+        """The files that MNN's runtime reads if they are there."""
+        graphs = [self.name(key) for flag, (key, usual) in HALVES.items() if usual and self.get(flag)]
+        return [self.name("context_file"), *(f"{graph}.weight" for graph in graphs)]
+
+    def require_dense(self, place: object) -> None:
+        """Refuses what no layout builds, as far as these two files tell."""
         reasons = [reason for key, reason in RULED_OUT.items() if self.get(key)]
+        if "moe" in (family := str(self.get("model_type"))) or family == "gpt_oss":
+            reasons.append(f"it is a mixture of experts ({family})")
+        if reasons:
+            raise unsupported(place, "; ".join(reasons))
+
+    def require_plain(self, place: object) -> None:
+        """Refuses what only the dropin layout builds, as far as these two files tell."""
+        family, window = self.get("model_type"), self.get("sliding_window")
+        reasons = [reason for key, reason in NOT_PLAIN.items() if self.get(key)]
         if self.get("attention_type", "full") != "full" or window:
-            reasons.append("it uses sliding-window attention")
+            reasons.append("it uses sliding-window or linear attention")
         if family is not None and family not in FAMILIES:
-            reasons.append(describe_family(family))
-        return "; ".join(reasons) or None
-
-
-def describe_family(family: object) -> str:
-    """Why a model type is not supported."""
-    return f"it is a mixture of experts ({family})" if "moe" in str(family) else f"its model type is {family}"
+            reasons.append(f"its model type is {family}")
+        if reasons:
+            raise needs_dropin(place, "; ".join(reasons))

@@ -75,14 +75,8 @@ class DecoderTensors:
 
     def _refuse_other_ops(self) -> None:
         net = self.net
-        if net.of_kind(OpType.MOE) or net.has_subgraphs:
-            raise Unsupported("it is a mixture of experts")
         if net.of_kind(OpType.LINEAR_ATTENTION):
             raise Unsupported("it uses linear attention")
-        if net.of_kind(OpType.PLUGIN):
-            raise Unsupported("its graph drives an NPU pack and holds no weights")
-        if "sentence_embeddings" in net.outputs:
-            raise Unsupported("it is an embedding model")
         for op in net.of_kind(OpType.INPUT):
             if op.name in ("deepstack_embeds", "ple_embeddings"):
                 raise Unsupported(f"it takes the extra input {op.name}")

@@ -21,6 +21,12 @@ def read_embedding(configs: Configs, head: Matrix) -> Matrix:
                 f"{configs.path('llm_config')}: tie_embeddings does not point at lm_head in "
                 f"{configs.name('llm_weight')}. The two are from different exports: download them again."
             )
+        if head.alpha is not None and (tie["quant_block"] or columns) != head.block:
+            raise BadInput(
+                f"{configs.path('llm_config')}: tie_embeddings gives quant_block {tie['quant_block']}, and "
+                f"lm_head has blocks of {head.block}, so MNN would read wrong embeddings. Download the "
+                "model again, or export it with a block size that divides its hidden size."
+            )
         return replace(head, bias=None)
 
     path, bits = configs.path("embedding_file"), tie.get("quant_bit", 16)
@@ -29,10 +35,11 @@ def read_embedding(configs: Configs, head: Matrix) -> Matrix:
     if tie:
         half_precision = tie.get("alpha_dtype") == "fp16"
         alpha = Span(path, tie["alpha_offset"], tie["alpha_size"])
-        block = tie.get("quant_block") or columns
-        scale_bytes = rows * (columns // block) * (2 if half_precision else 4) if type(block) is int else 0
+        block = tie["quant_block"] or columns
+        scale_bytes = rows * (columns // block) * (2 if half_precision else 4)
         if (
             bits not in (2, 3, 4, 8)
+            or columns % block
             or alpha.offset != data.size
             or alpha.size not in (scale_bytes, 2 * scale_bytes)
         ):

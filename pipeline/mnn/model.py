@@ -12,16 +12,14 @@ from pipeline import architecture as names
 from pipeline.architecture import Architecture
 from pipeline.errors import BadInput
 from pipeline.graph.ir import Array
-from pipeline.mnn.configs import Configs, require_file, unsupported
+from pipeline.mnn.configs import Configs, needs_dropin
 from pipeline.mnn.decoder_tensors import DecoderTensors
-from pipeline.mnn.embedding import read_embedding
+from pipeline.mnn.download import damaged_graph, read_download
 from pipeline.mnn.flat import DAMAGE
 from pipeline.mnn.net import Net
 from pipeline.mnn.records import Records, Unsupported
 from pipeline.mnn.schema import OpType
 from pipeline.mnn.weights import Matrix
-
-MAX_GRAPH_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -65,27 +63,18 @@ class Model:
 
 def read_model(folder: Path) -> Model:
     """Read a download from its own files alone, refusing whatever a pack would not compute exactly."""
-    configs = Configs.read(folder)
-    if reason := configs.reason_to_refuse():
-        raise unsupported(folder, reason)
-    for name in configs.file_names():
-        require_file(folder / name)
-    graph = configs.path("llm_model")
-    if graph.stat().st_size > MAX_GRAPH_BYTES:
-        raise unsupported(
-            folder, f"{graph.name} is over {MAX_GRAPH_BYTES >> 20} MiB, so its weights are inline"
-        )
+    download = read_download(folder)
+    configs = download.configs
+    configs.require_plain(folder)
     try:
-        decoder = DecoderTensors(Net(graph.read_bytes()), Records(configs.path("llm_weight"))).read()
+        decoder = DecoderTensors(download.net, Records(configs.path("llm_weight"))).read()
         arch = _architecture(configs, decoder)
     except Unsupported as reason:
-        raise unsupported(folder, str(reason)) from None
+        raise needs_dropin(folder, str(reason)) from None
     except DAMAGE:
-        raise BadInput(
-            f"{graph} is truncated, damaged or not an MNN language model. Download it again."
-        ) from None
-    embedding = read_embedding(configs, decoder.linears[names.HEAD])
-    return Model(configs, arch, Tensors(decoder.linears, decoder.norms), embedding, decoder.frequencies)
+        raise damaged_graph(configs.path("llm_model")) from None
+    tensors = Tensors(decoder.linears, decoder.norms)
+    return Model(configs, arch, tensors, download.embedding, decoder.frequencies)
 
 
 def _architecture(configs: Configs, decoder: DecoderTensors) -> Architecture:
@@ -146,12 +135,12 @@ def _require_shapes(arch: Architecture, decoder: DecoderTensors) -> None:
 
 def _require_agreement(arch: Architecture, configs: Configs, net: Net) -> None:
     """Whatever else the download says of its heads agrees with the shape that was recovered."""
-    if configs.get("hidden_size") != arch.hidden:
-        raise BadInput(
-            f"{configs.path('llm_config')} gives hidden_size {configs.get('hidden_size')}, and the weights "
-            f"have {arch.hidden}. The files are from different models: download them again."
-        )
     cache_shape = configs.get("key_value_shape")
+    if isinstance(cache_shape, list) and cache_shape[-2:-1] not in ([], [arch.kv_heads]):
+        raise BadInput(
+            f"{configs.path('llm_config')} gives key_value_shape {cache_shape}, and the weights have "
+            f"{arch.kv_heads} key heads. The files are from different models: download them again."
+        )
     stated = [cache_shape[-1]] if isinstance(cache_shape, list) and cache_shape else []
     stated += [op.params.scalar(slot) for op in net.of_kind(OpType.ROPE) for slot in (0, 3)]
     if any(size not in (0, arch.head_dim) for size in stated):

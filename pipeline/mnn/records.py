@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.errors import BadInput
 from pipeline.graph.ir import Array
+from pipeline.mnn.configs import degenerate
 from pipeline.mnn.flat import Table
 from pipeline.mnn.schema import BLOB_TYPES
 from pipeline.mnn.weights import Matrix, Span
@@ -73,7 +74,9 @@ class Records:
         data = Span(self.path, offset + header_bytes, weight_bytes - header_bytes)
         if shape != [2, rows, columns] or not bits or data.size != -(-rows * columns * bits // 8):
             raise self._mismatch(name)
-        levels = sorted(struct.unpack_from(f"{level_count}b", header, layout.size))
+        levels = list(struct.unpack_from(f"{level_count}b", header, layout.size))
+        if levels != list(range(-(1 << bits - 1), 1 << bits - 1)):
+            raise degenerate(self.path, name, "has a table of levels that no exporter writes")
         asymmetric, lowest = quantization.scalar(9) != 0, quantization.scalar(8)
         if asymmetric and lowest <= 0:
             # The oldest exporters store each block's minimum, which belongs to the lowest level.

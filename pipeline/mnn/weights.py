@@ -64,6 +64,13 @@ class Matrix:
     asymmetric: bool = False
     bias: Array | None = field(default=None, repr=False)
 
+    @property
+    def block(self) -> int:
+        """How many weights of a quantized matrix share a scale."""
+        assert self.alpha is not None
+        entry = np.dtype(self.alpha_dtype).itemsize * (1 + self.asymmetric)
+        return self.rows * self.columns * entry // self.alpha.size
+
     def decode(self, start: int = 0, stop: int | None = None) -> Array:
         """Rows `start` to `stop` in float32."""
         stop = self.rows if stop is None else stop

@@ -35,9 +35,9 @@ class Snapshot:
                 return path.absolute()
         raise CouldNotFinish(f"{self.repo}: {name} arrived with another hash than the Hub lists. Try again.")
 
-    def select(self, pinned: Collection[str] = ()) -> tuple[str, list[str]]:
+    def select(self, pinned: Collection[str], layout: str) -> tuple[str, list[str]]:
         """The kind of model and the files that a build reads, without fetching its weights."""
-        return select_files(str(self), self.tree, self.fetch, pinned)
+        return select_files(str(self), self.tree, self.fetch, pinned, layout)
 
     def card(self) -> Path | None:
         return self.fetch(CARD) if CARD in self.tree else None
@@ -51,12 +51,13 @@ def fetch_model(
     revision: str | None,
     pinned: Collection[str],
     say: Callable[[str], None],
-    damaged: Collection[str] = (),
+    damaged: Collection[str],
+    layout: str,
 ) -> tuple[str, Path, str, list[FileEntry]]:
     """The full commit id, the local folder, the kind of model, and its files. The card lies beside them."""
     with _offering_a_local_copy(repo):
         snapshot = Snapshot(repo, revision, damaged)
-        kind, names = snapshot.select(pinned)
+        kind, names = snapshot.select(pinned, layout)
         say(f"Fetching {snapshot} ({format_size(sum(snapshot.tree[name].size for name in names))})")
         paths = [require_file(snapshot.fetch(name)) for name in names]
         snapshot.card()

@@ -14,7 +14,8 @@ from transformers.integrations.gguf.reader import GGML_BLOCK, GgufHeader, read_g
 
 from pipeline.errors import BadInput
 from pipeline.mnn.configs import unsupported
-from pipeline.source.selection import checkpoint_refusal, split_gguf
+from pipeline.source.selection import split_gguf
+from pipeline.source.support import why_not_dense, why_not_plain
 
 ROPE_FACTORS, HEAD, EMBEDDING = "rope_freqs.weight", "output.weight", "token_embd.weight"
 # The ways of cutting text into words that can be rebuilt; the file holds only a name for its own.
@@ -78,8 +79,13 @@ def _rope(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refusal(family: str, own: dict[str, Any]) -> str | None:
-    if reason := checkpoint_refusal({"model_type": family, "rope_parameters": _rope(own)}):
+    if own.get("general.type") == "adapter":
+        return "it is an adapter alone, which `llama-export-lora` merges into the GGUF file of its base model"
+    config = {"model_type": family, "rope_parameters": _rope(own)}
+    if reason := why_not_dense(config):
         return reason
+    if reason := why_not_plain(config):
+        return f"{reason}, which npupack builds from a checkpoint or an MNN download with the dropin layout"
     reasons = [reason for key, reason in RULED_OUT.items() if own.get(key)]
     if not own.get("attention.causal", True):
         reasons.append("its attention is not causal")

@@ -10,11 +10,13 @@ from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.files.hashing import FileEntry, describe_files
 from pipeline.files.paths import is_safe_path, user_path
 from pipeline.jobs.cache import Cache, digest
-from pipeline.mnn.configs import require_file
+from pipeline.mnn.configs import ANY_DENSE, require_file
 from pipeline.pack.manifest import Pairing
 from pipeline.pack.tree import LocalTree, compare
 from pipeline.recipe import Origin
 from pipeline.source.selection import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     CARD,
     COMPANIONS,
     SIDECAR,
@@ -24,6 +26,8 @@ from pipeline.source.selection import (
 )
 
 Say = Callable[[str], None]
+# Changes when a build comes to read other files of a repository, so that earlier choices are forgotten.
+SELECTION = 2
 FULL_COMMIT = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
 
@@ -50,14 +54,17 @@ class Source:
         return [entry["path"] for entry in self.files]
 
 
-def locate(origin: Origin, say: Say, copy: Path | None = None) -> Source:
-    """The source of an origin. `copy` is a local copy of it, to be used in place of a download."""
+def locate(origin: Origin, say: Say, copy: Path | None = None, layout: str = ANY_DENSE) -> Source:
+    """The source of an origin. `copy` is a local copy of it, to be used in place of a download.
+
+    A model that the `layout` cannot build is refused before its weights are fetched.
+    """
     local = copy or origin.path
     if local:
-        source = read_local(user_path(local).absolute(), [entry["path"] for entry in origin.files])
+        source = read_local(user_path(local).absolute(), [entry["path"] for entry in origin.files], layout)
     else:
         assert origin.repo is not None
-        source = _download(origin.repo, origin, say)
+        source = _download(origin.repo, origin, say, layout)
     found = {entry["path"]: entry for entry in source.files}
     for entry in origin.files:
         if entry != found.get(entry["path"]):
@@ -69,7 +76,7 @@ def locate(origin: Origin, say: Say, copy: Path | None = None) -> Source:
     return _prove_revision(source, origin.repo, origin, say) if local and origin.repo else source
 
 
-def read_local(path: Path, pinned: Collection[str] = ()) -> Source:
+def read_local(path: Path, pinned: Collection[str] = (), layout: str = ANY_DENSE) -> Source:
     """A folder or a .gguf file. `pinned` chooses among a folder's GGUF files."""
     if not path.exists():
         raise BadInput(f"{path} does not exist. Check the path.")
@@ -85,7 +92,7 @@ def read_local(path: Path, pinned: Collection[str] = ()) -> Source:
         folder, present, pinned = path.parent, {path.name}, ()
     else:
         raise BadInput(f"{path} is neither a folder nor a .gguf file. Name the folder that holds the model.")
-    kind, names = select_files(str(folder), present, folder.joinpath, pinned)
+    kind, names = select_files(str(folder), present, folder.joinpath, pinned, layout)
     for name in names:
         require_file(folder / name)
         if name in COMPANIONS and name.endswith(".json"):
@@ -117,9 +124,10 @@ def _prove_revision(source: Source, repo: str, origin: Origin, say: Say) -> Sour
         tree = snapshot.tree
         verdicts = {name: name in tree and matches(source.folder / name, tree[name]) for name in source.names}
         faults = [f"{name} differs" for name, same in verdicts.items() if same is False]
-        # A checkpoint builds without these, but with another chat template or other special tokens.
+        # A checkpoint builds without these, but with another chat template, other tokens or no adapter.
         if source.kind == TRANSFORMERS and not any(name in tree for name in SIDECAR_TOKENIZERS):
-            faults += [f"{name} is missing" for name in COMPANIONS if name in tree and name not in verdicts]
+            wanted = (*COMPANIONS, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+            faults += [f"{name} is missing" for name in wanted if name in tree and name not in verdicts]
         if faults:
             raise BadInput(
                 f"{source.folder} is not a copy of {repo}@{snapshot.commit}: {', '.join(faults)}. "
@@ -138,10 +146,10 @@ def _prove_revision(source: Source, repo: str, origin: Origin, say: Say) -> Sour
     return replace(source, repo=repo, revision=snapshot.commit)
 
 
-def _download(repo: str, origin: Origin, say: Say) -> Source:
+def _download(repo: str, origin: Origin, say: Say, layout: str) -> Source:
     """A commit that was verified before, and still lies in the Hub's cache, needs no network."""
     cache, pinned = Cache(), sorted(entry["path"] for entry in origin.files)
-    key, damaged = f"snapshot-{digest(repo, origin.revision, pinned)}", []
+    key, damaged = f"snapshot-{digest(repo, origin.revision, pinned, SELECTION)}", []
     if known := cache.get(key):
         commit, place, kind, files, card = known.result
         if Path(place).is_dir():
@@ -150,7 +158,7 @@ def _download(repo: str, origin: Origin, say: Say) -> Source:
                 return Source(Path(place), kind, files, repo, commit)
     from pipeline.source.fetch import fetch_model
 
-    commit, folder, kind, files = fetch_model(repo, origin.revision, pinned, say, damaged)
+    commit, folder, kind, files = fetch_model(repo, origin.revision, pinned, say, damaged, layout)
     if _is_fixed(origin.revision, commit):
         card = describe_files(folder, [CARD] if (folder / CARD).is_file() else [])
         cache.drop(key)

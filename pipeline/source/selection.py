@@ -6,21 +6,33 @@ Only small files are looked into, so an unsupported model is refused before its 
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
-from pipeline.architecture import FAMILIES
 from pipeline.errors import BadInput
 from pipeline.files.documents import read_json
 from pipeline.files.paths import is_safe_path
-from pipeline.mnn.configs import CONFIG, DEFAULT_NAMES, Configs, describe_family, require_file, unsupported
+from pipeline.mnn.configs import (
+    ANY_DENSE,
+    CONFIG,
+    DEFAULT_NAMES,
+    Configs,
+    needs_dropin,
+    require_file,
+    unsupported,
+)
+from pipeline.source.support import why_not_dense, why_not_plain
 
 MNN, TRANSFORMERS, GGUF = "mnn", "transformers", "gguf"
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 COMPANIONS = (
     *TOKENIZERS, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", "generation_config.json",
+    "chat_template.jinja", "chat_template.json", "generation_config.json",
 )  # fmt: skip
+# Transformers reads these only where it finds no other tokenizer.
+RARE_TOKENIZERS = ("tekken.json", "tiktoken.model", "spiece.model", "vocab.txt")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
+EMBEDDING_MODEL_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
 # Where `dequantize` keeps a download's tokenizer and configs, in MNN's own formats, for `export`.
 SIDECAR = "mnn"
 SIDECAR_TOKENIZERS = (f"{SIDECAR}/tokenizer.txt", f"{SIDECAR}/tokenizer.mtok")
@@ -30,7 +42,11 @@ SPLIT_GGUF = re.compile(r"-\d{5}-of-(?!00001)\d{5}(?=\.gguf$)")
 
 
 def select_files(
-    place: str, present: Collection[str], fetch: Callable[[str], Path], pinned: Collection[str] = ()
+    place: str,
+    present: Collection[str],
+    fetch: Callable[[str], Path],
+    pinned: Collection[str] = (),
+    layout: str = ANY_DENSE,
 ) -> tuple[str, list[str]]:
     """The kind and the file names. `fetch` gives a file's local path; `pinned` chooses among GGUF files."""
 
@@ -39,16 +55,24 @@ def select_files(
             raise BadInput(f"{place}/{name} is missing. Download the whole model again.")
         return name
 
+    def get(name: str) -> Path:
+        return require_file(fetch(need(name)))
+
     ggufs = sorted(name for name in present if name.lower().endswith(".gguf"))
+    adapter = [name for name in ADAPTER_FILES if name in present]
     if chosen := sorted(name for name in pinned if name.lower().endswith(".gguf")):
         return GGUF, [_whole(place, need(chosen[0]))]
     if any(DEFAULT_NAMES[key] in present for key in ("llm_model", "llm_weight", "llm_config")):
-        return MNN, _mnn_files(place, present, lambda name: require_file(fetch(need(name))), need)
-    if any(
-        name.endswith((".safetensors", ".safetensors.index.json")) and "/" not in name for name in present
-    ):
-        return TRANSFORMERS, _checkpoint_files(
-            place, present, lambda name: require_file(fetch(need(name))), need
+        return MNN, _mnn_files(place, present, get, need, layout)
+    weights = [name for name in present if name.endswith((".safetensors", ".safetensors.index.json"))]
+    if any("/" not in name and name not in adapter for name in weights):
+        return TRANSFORMERS, _checkpoint_files(place, present, get, need, layout)
+    if adapter:
+        base = ADAPTER_CONFIG in present and read_json(get(ADAPTER_CONFIG)).get("base_model_name_or_path")
+        raise BadInput(
+            f"{place} holds an adapter ({adapter[0]}) without the checkpoint that it changes. Put the "
+            f"{CONFIG}, {WEIGHTS} and tokenizer of {base or 'its base model'} into one folder with it, "
+            "and name that folder."
         )
     if len({SPLIT_GGUF.sub("", name) for name in ggufs}) == 1:
         return GGUF, [_whole(place, ggufs[0])]
@@ -80,22 +104,43 @@ def _whole(place: str, name: str) -> str:
 
 
 def _mnn_files(
-    place: str, present: Collection[str], fetch: Callable[[str], Path], need: Callable[[str], str]
+    place: str,
+    present: Collection[str],
+    fetch: Callable[[str], Path],
+    need: Callable[[str], str],
+    layout: str,
 ) -> list[str]:
     path = fetch(CONFIG)
     fetch(Configs(path.parent, read_json(path), {}).name("llm_config"))
     configs = Configs.read(path.parent)
-    extras = [f"it comes with {name}" for name in ("visual.mnn", "audio.mnn", "lora.mnn") if name in present]
-    if reason := configs.reason_to_refuse() or "; ".join(extras):
-        raise unsupported(place, reason)
-    return sorted({*map(need, configs.file_names()), *({configs.name("context_file")} & set(present))})
+    configs.require_dense(place)
+    for name in ("lora.mnn", *ADAPTER_FILES):
+        if name in present:
+            raise BadInput(
+                f"{place} is not supported: it comes with {name}, an adapter that cannot be merged into an "
+                "MNN download. Build from the checkpoint with the adapter beside it, or move it away."
+            )
+    if layout != ANY_DENSE:
+        configs.require_plain(place)
+        for name in ("visual.mnn", "audio.mnn"):
+            if name in present:
+                raise needs_dropin(place, f"it comes with {name}")
+    return sorted({*map(need, configs.file_names()), *(set(configs.optional_names()) & set(present))})
 
 
 def _checkpoint_files(
-    place: str, present: Collection[str], fetch: Callable[[str], Path], need: Callable[[str], str]
+    place: str,
+    present: Collection[str],
+    fetch: Callable[[str], Path],
+    need: Callable[[str], str],
+    layout: str,
 ) -> list[str]:
-    if reason := checkpoint_refusal(read_json(fetch(CONFIG))):
+    config = read_json(fetch(CONFIG))
+    marks = [f"it is an embedding model (it has {name})" for name in EMBEDDING_MODEL_FILES if name in present]
+    if reason := marks[0] if marks else why_not_dense(config):
         raise unsupported(place, reason)
+    if layout != ANY_DENSE and (reason := why_not_plain(config)):
+        raise needs_dropin(place, reason)
     weights = [WEIGHTS]
     if WEIGHTS not in present:
         places = read_json(fetch(WEIGHT_INDEX)).get("weight_map")
@@ -103,38 +148,19 @@ def _checkpoint_files(
         if not shards or not all(isinstance(name, str) and is_safe_path(name) for name in shards):
             raise BadInput(f"{place}/{WEIGHT_INDEX} does not list the weight files. Download it again.")
         weights = [WEIGHT_INDEX, *shards]
+    weights += _adapter_files(place, present)
     if sidecar := [name for name in SIDECAR_TOKENIZERS if name in present]:
         return sorted(set(map(need, [CONFIG, *weights, *SIDECAR_CONFIGS, sidecar[0]])))
+    text = [name for name in COMPANIONS if name in present]
     if not any(name in present for name in TOKENIZERS):
-        need(TOKENIZERS[0])
-    return sorted({CONFIG, *map(need, weights), *(name for name in COMPANIONS if name in present)})
+        text.append(need(next((name for name in RARE_TOKENIZERS if name in present), TOKENIZERS[0])))
+    return sorted({CONFIG, *map(need, weights), *text})
 
 
-def checkpoint_refusal(config: dict[str, Any]) -> str | None:
-    """Why a checkpoint with this config.json cannot be converted exactly. llmexport would not say."""
-    if config.get("vision_config"):
-        return f"it is a vision model ({config.get('model_type')})"
-    if any(config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
-        return f"it is a mixture of experts ({config.get('model_type')})"
-    if config.get("model_type") not in FAMILIES:
-        return describe_family(config.get("model_type"))
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        return "its rope_scaling is not a table"
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ("default", "llama3", "linear"):
-        return f"it uses {rope_type} rope scaling, which is more than a change of frequencies"
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-        return "its rotary embedding covers only part of each head"
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        return f"its activation is {config['hidden_act']}, not SiLU"
-    if config.get("quantization_config"):
-        return "its weights are already quantized (quantization_config)"
-    layers, first_sliding = config.get("num_hidden_layers"), config.get("max_window_layers", 28)
-    has_such_layers = (
-        not (isinstance(layers, int) and isinstance(first_sliding, int)) or first_sliding < layers
-    )
-    by_flag = config.get("use_sliding_window") and has_such_layers and not config.get("layer_types")
-    if by_flag or "sliding_attention" in str(config.get("layer_types")):
-        return "it uses sliding-window attention"
-    return None
+def _adapter_files(place: str, present: Collection[str]) -> list[str]:
+    if ADAPTER_FILES[2] in present and ADAPTER_WEIGHTS not in present:
+        raise BadInput(
+            f"{place}/{ADAPTER_FILES[2]} is an adapter in a format that can run code when it is read. "
+            f"Save it as {ADAPTER_WEIGHTS}, or move it away to build the model without it."
+        )
+    return [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if any(name in present for name in ADAPTER_FILES) else []
