@@ -114,9 +114,9 @@ def load_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
             f"{model}: the chunks {list(settings.chunks)} do not fit a history of {settings.history}. "
             "Raise history or choose smaller chunks."
         )
-    cpu = document.get("cpu", {})
     # The schema takes 4.0 for a whole number.
-    quantization = Quantization(**{key: int(v) if type(v) is float else v for key, v in cpu.items()})
+    cpu: Any = {key: int(v) if type(v) is float else v for key, v in document.get("cpu", {}).items()}
+    quantization = Quantization(**cpu)
     pack = "-".join([document["pack"], *settings.variant])
     return Recipe(
         model, pack, origin, values.get("runtime"), settings, quantization,

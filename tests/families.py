@@ -45,9 +45,16 @@ MINICPM = {
 }  # fmt: skip
 
 
+def _centre_norms(model):
+    """These families store each factor less one."""
+    for module in model.modules():
+        if type(module).__name__ in ("Gemma3RMSNorm", "Qwen3_5RMSNorm"):
+            module.weight -= 1
+
+
 def family_checkpoint(folder, name, **changes):
     model_type, shape = FAMILIES[name]
-    random_checkpoint(folder, model_type, **shape | changes)
+    random_checkpoint(folder, model_type, change=_centre_norms, **shape | changes)
     if name == "minicpm":
         config = folder / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | MINICPM))

@@ -98,7 +98,7 @@ def _tensors(model):
 
 
 def _encode(model, folder, texts):
-    llm = runtime._open(model, bytes(64), folder)
+    llm = runtime.open_llm(model.configs, runtime.NO_GRAPH, folder)
     return [llm.tokenizer_encode(text) for text in texts]
 
 

@@ -50,7 +50,7 @@ def test_other_architectures_are_refused_by_name_before_any_compile(name, reason
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("refuse-qwen3-moe-v361", "mixture of experts"), ("refuse-gemma3-sliding-v361", "other than SiLU")],
+    [("refuse-qwen3-moe-v361", "mixture of experts"), ("refuse-gemma3-sliding-v361", "gives attention_type")],
 )
 def test_the_graph_gives_them_away_when_the_config_does_not(name, reason, tmp_path):
     folder = copy_of(FIXTURES / name, tmp_path)

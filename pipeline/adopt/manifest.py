@@ -12,7 +12,9 @@ from pipeline.files.documents import load_schema, read_json
 from pipeline.files.hashing import FileEntry, describe_files, is_lfs_pointer
 from pipeline.inspect.agreement import against_entry, disagreements
 from pipeline.inspect.contents import Contents, read_contents
+from pipeline.layouts.choose import settings_of
 from pipeline.mnn.configs import Configs
+from pipeline.mnn.download import minimum_mnn
 from pipeline.mnn.model import read_model
 from pipeline.pack import notices
 from pipeline.pack.audit import CHIP_FILES
@@ -30,10 +32,11 @@ from pipeline.pack.manifest import (
     version_key,
 )
 from pipeline.pack.pairing import WEIGHTS
-from pipeline.pack.runtime_config import CONFIG_QNN, LLM_CONFIG, minimum_mnn
+from pipeline.pack.runtime_config import CONFIG_QNN, LLM_CONFIG
 from pipeline.pack.tree import LocalTree
 from pipeline.qnn.compiler import runtime_of
 from pipeline.recipe import Recipe
+from pipeline.settings import STANDALONE
 from pipeline.source.locate import Say, Source, locate
 from pipeline.source.selection import MNN
 from pipeline.wording import printable
@@ -118,6 +121,7 @@ def _describe(
     )
     _refuse(f"{recipe.origin} does not fit {pack}", _misfits(pack, found, source), "Name the right download.")
     same_cpu = old is not None and old.get("cpu", {}).get("files", []) == cpu
+    cpu_model = source.folder if source.kind == MNN else pack / CPU
     before = old["chips"] if old and same_cpu else {}
     new: Manifest = {
         "schema_version": SCHEMA_VERSION,
@@ -126,7 +130,9 @@ def _describe(
         "target_runtime": old["target_runtime"] if old else recipe.runtime or "0.0",
         "license": recipe.license or (old["license"] if old else None),
         "credits": recipe.credits or (old["credits"] if old else []),
-        "chips": {chip.folder.name: _entry(tree, chip, before.get(chip.folder.name)) for chip in found},
+        "chips": {
+            chip.folder.name: _entry(tree, chip, cpu_model, before.get(chip.folder.name)) for chip in found
+        },
     }
     if cpu:
         new["cpu"] = old["cpu"] if old and same_cpu else {"files": cpu}
@@ -160,15 +166,15 @@ def _configs(chip: Contents) -> Configs:
     return Configs(chip.folder, read_json(chip.folder / CONFIG_QNN), read_json(chip.folder / LLM_CONFIG))
 
 
-def _entry(tree: LocalTree, chip: Contents, before: ChipEntry | None) -> ChipEntry:
+def _entry(tree: LocalTree, chip: Contents, cpu_model: Path, before: ChipEntry | None) -> ChipEntry:
     files = describe_files(tree.root, tree.files(f"{chip.folder.name}/"))
     if before and not differing_files(before["files"], files) and not any(against_entry(chip, before)):
         return before
-    configs = _configs(chip)
+    layout = ((chip.driver and settings_of(chip.driver)) or {}).get("layout", STANDALONE)
     return {
         "soc": CHIPS[chip.folder.name].soc,
         "min_runtime": runtime_of(chip.build_id),
-        "min_mnn": minimum_mnn(configs.config | configs.llm_config),
+        "min_mnn": minimum_mnn(_configs(chip), cpu_model, layout),
         "files": files,
         "build": {"build_id": chip.build_id},
         "check": None,

@@ -13,9 +13,9 @@ from pipeline.jobs.cache import Entry, digest
 from pipeline.jobs.graph import File, Job, Later
 from pipeline.jobs.keys import tool_versions
 from pipeline.jobs.runner import Runner
+from pipeline.mnn.download import minimum_mnn
 from pipeline.pack.assemble import add_chips, describe_bytes
 from pipeline.pack.manifest import CPU, ChipEntry, Manifest
-from pipeline.pack.runtime_config import minimum_mnn
 from pipeline.pack.selftest import SELF_TEST
 from pipeline.pack.tree import LocalTree, compare
 from pipeline.qnn.compiler import Compiler, Target, runtime_of
@@ -110,7 +110,7 @@ def _chip_files(
     entry: ChipEntry = {
         "soc": chip.soc,
         "min_runtime": runtime_of(build_id),
-        "min_mnn": minimum_mnn(spec.configs.llm_config),
+        "min_mnn": minimum_mnn(spec.configs, spec.cpu.folder, spec.settings.layout),
         "files": sorted(listed, key=lambda file: file["path"]),
         "build": {
             "compiler": compiler.kind,

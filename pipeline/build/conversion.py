@@ -17,7 +17,7 @@ from pipeline.mnn.model import read_model
 from pipeline.mnn.tokenizer import tokenize_passage
 from pipeline.pack.manifest import CPU, CpuEntry
 from pipeline.recipe import parse_origin
-from pipeline.settings import Quantization
+from pipeline.settings import STANDALONE, Quantization
 from pipeline.source.convert.checkpoint import write_checkpoint
 from pipeline.source.locate import Say, Source, locate
 from pipeline.source.selection import GGUF, MNN, SIDECAR, TRANSFORMERS
@@ -25,12 +25,6 @@ from pipeline.source.selection import GGUF, MNN, SIDECAR, TRANSFORMERS
 # Disk that a conversion needs, per byte of its source: all but a checkpoint pass through float32.
 CONVERSION_DISK = {TRANSFORMERS: 1.0}
 THROUGH_FLOAT32 = 10.0
-# What a KL divergence below each limit means for a reader of the replies.
-LOSSES = (
-    (0.02, "hardly changed this model"),
-    (0.15, "changed this model a little"),
-    (float("inf"), "made this model clearly worse than its source"),
-)
 
 
 @dataclass(frozen=True)
@@ -75,30 +69,6 @@ def convert_source(source: Source, quantization: Quantization, out: Path, work: 
     return original.compare(out, origins, tokens, work) | {"text": report}
 
 
-def describe_conversion(check: dict[str, Any]) -> list[str]:
-    """What a conversion cost, in sentences. Packs of earlier releases hold only `kl` and `top1`."""
-    verdict = next(words for limit, words in LOSSES if check["kl"] < limit)
-    lines = [
-        f"Rounding the weights {verdict}: it picks the source's next token in {check['top1']:.0%} of cases "
-        f"(KL divergence {check['kl']:g}, where 0 means no change)."
-    ]
-    text = check.get("text", {})
-    if names := text.get("other_ids"):
-        lines.append(
-            f"MNN cuts some text into other tokens than the source does, though the text itself survives. "
-            f"These probes differ: {'; '.join(names)}."
-        )
-    elif text:
-        chats = "chats, " * (text["template"] != "none")
-        lines.append(f"MNN reads {chats}stop tokens and all {text['probes']} probe texts as the source does.")
-    if lacking := text.get("template_lacks"):
-        lines.append(
-            f"The chat template uses {', '.join(lacking)}, which MNN lacks. Plain chats come out right; "
-            "try others, such as chats with tools, before you rely on them."
-        )
-    return lines + check.get("limits", [])
-
-
 def conversion_disk(source: Source) -> float:
     return sum(entry["size"] for entry in source.files) * CONVERSION_DISK.get(source.kind, THROUGH_FLOAT32)
 
@@ -124,7 +94,7 @@ def as_download(source: Source, quantization: Quantization, runner: Runner, say:
 def dequantize(source_name: str, out: Path, say: Say) -> None:
     origin = parse_origin(source_name)
     with new_folder(out) as draft:
-        source = locate(origin, say)
+        source = locate(origin, say, layout=STANDALONE)
         if source.kind != MNN:
             raise BadInput(
                 f"{origin} is not an MNN download. `npupack export` and `npupack build` take it as it is."
@@ -134,11 +104,11 @@ def dequantize(source_name: str, out: Path, say: Say) -> None:
         write_checkpoint(model, draft)
 
 
-def export(source_name: str, out: Path, say: Say) -> dict[str, float]:
-    """Returns what holding the export to its source measured."""
+def export(source_name: str, out: Path, say: Say, layout: str = STANDALONE) -> dict[str, Any]:
+    """Returns what the comparisons with the source found. The model must be one that `layout` builds."""
     origin = parse_origin(source_name)
     with new_folder(out) as draft, Cache().in_use() as cache:
-        source = locate(origin, say)
+        source = locate(origin, say, layout=layout)
         require_disk({cache.root: conversion_disk(source)})
         say("Exporting to MNN with llmexport, at 8 bits")
         with Runner(cache).call("exporting with llmexport", convert_source, source, Quantization()) as (

@@ -62,7 +62,7 @@ def build(
             runner.start()
         plans = []
         for recipe in recipes:
-            source = locate(recipe.origin, say, copy)
+            source = locate(recipe.origin, say, copy, recipe.settings.layout)
             plans.append(plan_pack(with_card(recipe, source), source, request, runner, say))
         results = runner.run([pack_jobs(plan) for plan in plans], {request.out: sum(map(_disk, plans))})
         return [

@@ -1,6 +1,7 @@
 """Compare an MNN model that llmexport made with the checkpoint that it was made from."""
 
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from pipeline.check.reference import Reference
 from pipeline.errors import CheckFailed, CouldNotFinish
 from pipeline.graph.algebra import project
 from pipeline.graph.ir import Array
-from pipeline.jobs.workers import Crashed, Workers
+from pipeline.jobs.workers import Crashed, Workers, time_limit
 from pipeline.mnn.configs import NeedsDropin, unsupported
 from pipeline.mnn.download import MnnDownload, read_download
 from pipeline.mnn.model import Model, read_model
 from pipeline.mnn.net import Net
+from pipeline.mnn.runtime import open_llm
 from pipeline.mnn.schema import COSINE, OpType
-from pipeline.mnn.shipped import open_shipped
 from pipeline.mnn.weights import Matrix
 from pipeline.source.convert.exporter import Origins
 from pipeline.source.convert.loading import load_checkpoint, require_living_weights, sliding_window
@@ -129,7 +130,14 @@ class Original:
         _quicken_rotary(Net(graph))
         try:
             found = Workers("fork").run(
-                "MNN's CPU runtime", _mnn_logits, download, graph, changes, tokens, work
+                "MNN's CPU runtime",
+                _mnn_logits,
+                download,
+                graph,
+                changes,
+                tokens,
+                work,
+                time_limit=time_limit(),
             )
         except Crashed as error:
             raise CouldNotFinish(
@@ -190,7 +198,7 @@ def _mnn_logits(
 ) -> Array | None:
     large = sum(matrix.rows * matrix.columns for matrix in download.linears.values()) > WEIGHTS_IN_MEMORY
     own = {"all_logits": True, "use_mmap": large, "use_cached_mmap": False, "tmp_path": "."}
-    llm = open_shipped(download.configs, work, graph, changes | own)
+    llm = open_llm(download.configs, graph, Path(mkdtemp(dir=work)), **changes, **own)
     if llm.context.status.name != "RUNNING":
         return None
     logits = llm.forward(tokens)

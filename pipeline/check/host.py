@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.check import measures, verdict
 from pipeline.check.answers import handed_over, sampled_rows
 from pipeline.check.emulator import Sample, sample_name, save_sample
-from pipeline.check.measures import relative_error, rounded
+from pipeline.check.measures import relative_error, require_alive, rounded
 from pipeline.check.passage import Passage, chosen_rows, plan_steps, positions_of
 from pipeline.check.reference import Branch, Reference, Trace, WeightRows
 from pipeline.check.selftest import save_answer
@@ -72,6 +72,7 @@ class HostCheck:
         reply, alone = np.split(
             self.reference.logits(np.vstack([self.reply_hidden, self.cpu_hidden[self.reply]])), 2
         )
+        require_alive(alone, self.spec.configs.folder)
         save_answer(out, self.passage.tokens[: self.passage.prompt], reply[0], self.states)
         return {
             "layers": self.layers,

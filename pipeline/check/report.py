@@ -7,11 +7,42 @@ from typing import Any
 from pipeline.pack.manifest import ChipEntry, CpuEntry
 from pipeline.wording import format_size
 
+# What a KL divergence below each limit means for a reader of the replies.
+LOSSES = (
+    (0.02, "hardly changed this model"),
+    (0.15, "changed this model a little"),
+    (float("inf"), "made this model clearly worse than its source"),
+)
+
 
 def describe_cpu(folder: Path, entry: CpuEntry) -> str:
     size, build = format_size(sum(file["size"] for file in entry["files"])), entry["build"]
-    loss = describe_loss(build["check"])
-    return f"{folder}: {size}, the CPU model, converted from the source\n  against the source: {loss}"
+    first = f"{folder}: {size}, the CPU model, converted from the source"
+    return "\n  ".join([first, *describe_conversion(build["check"])])
+
+
+def describe_conversion(check: dict[str, Any]) -> list[str]:
+    """What a conversion cost, in sentences. Packs of earlier releases hold only `kl` and `top1`."""
+    verdict = next(words for limit, words in LOSSES if check["kl"] < limit)
+    lines = [
+        f"Rounding the weights {verdict}: it picks the source's next token in {check['top1']:.0%} of cases "
+        f"(KL divergence {check['kl']:g}, where 0 means no change)."
+    ]
+    text = check.get("text", {})
+    if names := text.get("other_ids"):
+        lines.append(
+            f"MNN cuts some text into other tokens than the source does, though the text itself survives. "
+            f"These probes differ: {'; '.join(names)}."
+        )
+    elif text:
+        chats = "chats, " * (text["template"] != "none")
+        lines.append(f"MNN reads {chats}stop tokens and all {text['probes']} probe texts as the source does.")
+    if lacking := text.get("template_lacks"):
+        lines.append(
+            f"The chat template uses {', '.join(lacking)}, which MNN lacks. Plain chats come out right; "
+            "try others, such as chats with tools, before you rely on them."
+        )
+    return lines + check.get("limits", [])
 
 
 def describe_loss(figures: dict[str, Any]) -> str:

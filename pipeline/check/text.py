@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import jinja2
@@ -15,7 +16,7 @@ from pipeline.errors import BadInput
 from pipeline.files.documents import dump_json
 from pipeline.jobs.workers import Crashed, Workers, time_limit
 from pipeline.mnn.configs import Configs
-from pipeline.mnn.shipped import NO_GRAPH, open_shipped
+from pipeline.mnn.runtime import NO_GRAPH, open_llm
 from pipeline.source.convert.text import SourceText
 
 PROBES = {
@@ -209,7 +210,7 @@ def _in_mnn(
     most = psutil.Process().memory_info().data + SPARE_BYTES
     if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-    llm, reading = open_shipped(configs, work, NO_GRAPH, {}), Reading()
+    llm, reading = open_llm(configs, NO_GRAPH, Path(mkdtemp(dir=work))), Reading()
     reading.probes = {name: llm.tokenizer_encode(probe) for name, probe in probes.items()}
     reading.prompts = {name: llm.apply_chat_template(_messages(name)) for name in expected.prompts}
     reading.chats = {name: llm.tokenizer_encode(prompt) for name, prompt in reading.prompts.items()}

@@ -128,16 +128,6 @@ class Workers:
                 _kill(process)
 
 
-def time_limit() -> float:
-    """The seconds that native code gets for one step: to compile a binary, or to run one chunk."""
-    text = os.environ.get(TIME_LIMIT_VARIABLE) or "1800"
-    if not text.isdecimal() or not 0 < int(text) < 10**6:
-        raise BadInput(
-            f"{TIME_LIMIT_VARIABLE} is {text!r}. Set it to a whole number of seconds, or unset it."
-        )
-    return int(text)
-
-
 def describe_exit(status: int) -> str:
     """How a process ended, and what to do about it."""
     if status == -signal.SIGKILL:

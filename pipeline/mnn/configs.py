@@ -9,6 +9,7 @@ from pipeline.errors import BadInput
 from pipeline.files.documents import read_json
 from pipeline.files.hashing import is_lfs_pointer
 from pipeline.files.paths import is_safe_path
+from pipeline.settings import DROPIN
 
 CONFIG = "config.json"
 DEFAULT_NAMES = {
@@ -25,8 +26,6 @@ HALVES = {
     "is_audio": ("audio_model", "audio.mnn"),
     "ple_embed_file": ("ple_embed_file", ""),
 }
-# The layout that builds from a download's own graph, and so takes any dense model.
-ANY_DENSE = "dropin"
 RULED_OUT = {
     "has_talker": "it is a speech model",
     "speculative_type": "it comes with a draft model for speculative decoding",
@@ -54,8 +53,9 @@ def unsupported(place: object, reason: str) -> BadInput:
 def needs_dropin(place: object, reason: str) -> NeedsDropin:
     return NeedsDropin(
         f"{place} is not supported by this layout: {reason}. The standalone and handoff layouts build "
-        f"{', '.join(FAMILIES)} text models with full attention. The {ANY_DENSE} layout builds other dense "
-        f"models: add --set layout={ANY_DENSE} to `npupack build` (with make: LAYOUT={ANY_DENSE})."
+        f"{', '.join(FAMILIES)} text models with full attention. The {DROPIN} layout builds other dense "
+        f"models: add --set layout={DROPIN} to `npupack build`, --layout {DROPIN} to `npupack export`, "
+        f"or LAYOUT={DROPIN} to `make pack`."
     )
 
 

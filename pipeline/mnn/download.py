@@ -6,6 +6,7 @@ MNN itself, so it also covers downloads that the pinned MNN cannot load, and bui
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pipeline.architecture import FAMILIES
 from pipeline.errors import BadInput
@@ -17,6 +18,7 @@ from pipeline.mnn.net import Net
 from pipeline.mnn.records import Records, Unsupported
 from pipeline.mnn.schema import BLOB_TYPES, OpType
 from pipeline.mnn.weights import Matrix
+from pipeline.settings import STANDALONE
 
 MAX_GRAPH_BYTES = 64 << 20
 HEAD_OP = "/lm/lm_head/Linear"
@@ -109,7 +111,8 @@ def _require_fitting_configs(configs: Configs, net: Net, head: Matrix) -> None:
     mixed, window = len(mask.array(0)) == 5, configs.get("sliding_window", 0)
     # Linear attention shares the form of a windowed mask, and reads none of it.
     least = mixed and not net.of_kind(OpType.LINEAR_ATTENTION)
-    rules = [  # The key, MNN's default for it, and the values that fit.
+    # The key, MNN's default for it, and the values that fit.
+    rules: list[tuple[str, Any, list[Any]]] = [
         ("hidden_size", 4096, [head.columns]),
         ("layer_nums", layers, [layers] if layers else [configs.get("layer_nums", 0)]),
         ("attention_mask", "int", masks),
@@ -159,18 +162,18 @@ def _require_weights_of(graph: Path, weights: Path) -> None:
         raise BadInput(f"{weights} is truncated: it needs {end} bytes or more. Download it again.")
 
 
-def minimum_mnn(configs: Configs, cpu_graph: Path | None = None) -> str:
+def minimum_mnn(configs: Configs, cpu_model: Path, layout: str) -> str:
     """The oldest MNN release that runs a pack with these configs. Every layout needs 3.5.0.
 
-    `cpu_graph` is the CPU model's graph, for a layout in which the phone runs that graph's own ops.
+    In every layout but standalone, the phone also runs the ops of the CPU model in the folder `cpu_model`.
     """
     needs, tie = [(3, 5, 0)], configs.get("tie_embeddings")
     if tie and (isinstance(tie, dict) or len(tie) > 5):
         needs.append((3, 6, 0))
     if configs.tie.get("quant_bit") in (2, 3):
         needs.append(UNRELEASED)
-    if cpu_graph:
-        net = Net(cpu_graph.read_bytes())
+    if layout != STANDALONE:
+        net = Net(Configs.read(cpu_model).path("llm_model").read_bytes())
         needs += [FIRST_IN[op.kind] for op in net.ops if op.kind in FIRST_IN]
         needs += [(3, 6, 1) for op in net.of_kind(OpType.LAYER_NORM) if len(op.inputs) == 2]
         for op in net.of_kind(OpType.ATTENTION):

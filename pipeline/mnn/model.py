@@ -63,9 +63,10 @@ class Model:
 
 def read_model(folder: Path) -> Model:
     """Read a download from its own files alone, refusing whatever a pack would not compute exactly."""
-    download = read_download(folder)
-    configs = download.configs
+    configs = Configs.read(folder)
+    configs.require_dense(folder)
     configs.require_plain(folder)
+    download = read_download(folder)
     try:
         decoder = DecoderTensors(download.net, Records(configs.path("llm_weight"))).read()
         arch = _architecture(configs, decoder)
@@ -136,15 +137,15 @@ def _require_shapes(arch: Architecture, decoder: DecoderTensors) -> None:
 def _require_agreement(arch: Architecture, configs: Configs, net: Net) -> None:
     """Whatever else the download says of its heads agrees with the shape that was recovered."""
     cache_shape = configs.get("key_value_shape")
+    stated = [cache_shape[-1]] if isinstance(cache_shape, list) and cache_shape else []
+    stated += [op.params.scalar(slot) for op in net.of_kind(OpType.ROPE) for slot in (0, 3)]
+    if any(size not in (0, arch.head_dim) for size in stated):
+        raise Unsupported("its rotary embedding covers only part of each head")
     if isinstance(cache_shape, list) and cache_shape[-2:-1] not in ([], [arch.kv_heads]):
         raise BadInput(
             f"{configs.path('llm_config')} gives key_value_shape {cache_shape}, and the weights have "
             f"{arch.kv_heads} key heads. The files are from different models: download them again."
         )
-    stated = [cache_shape[-1]] if isinstance(cache_shape, list) and cache_shape else []
-    stated += [op.params.scalar(slot) for op in net.of_kind(OpType.ROPE) for slot in (0, 3)]
-    if any(size not in (0, arch.head_dim) for size in stated):
-        raise Unsupported("its rotary embedding covers only part of each head")
     scales = [configs.get("attn_scale"), *(op.params.scalar(6, "f") for op in net.of_kind(OpType.ATTENTION))]
     for scale in filter(None, scales):
         if not isinstance(scale, float) or not math.isclose(scale, arch.head_dim**-0.5, rel_tol=1e-4):

@@ -24,22 +24,31 @@ from pipeline.mnn.schema import OpType
 
 # MNN gets at most about this many of the layers' weights at a time, which it holds in float32.
 WINDOW_WEIGHTS = 320_000_000
+# MNN loads the tokenizer before it looks at the graph, so this will do where only text is wanted.
+NO_GRAPH = bytes(64)
+# The keys that describe a model, and not how an app wants it run.
+MODEL_KEYS = (
+    "hidden_size", "layer_nums", "attention_mask", "attention_type", "sliding_window", "attn_scale",
+    "is_mrope", "key_value_shape", "tie_embeddings", "ple_embed_dim", "ple_embed_scale", "ple_quant", "jinja",
+    "system_prompt",
+)  # fmt: skip
 
 
-def open_llm(configs: Configs, graph: bytes | bytearray, folder: Path) -> Any:
+def open_llm(configs: Configs, graph: bytes | bytearray, folder: Path, **changes: Any) -> Any:
     """MNN's `Llm` on the download's files and this graph, computing in float32 on one thread."""
     import MNN.llm
 
     own = {"llm_model": "llm.mnn", "precision": "high", "memory": "high", "thread_num": 1}
-    files = {
-        key: f"download/{configs.name(key)}" for key in ("llm_weight", "tokenizer_file", "embedding_file")
-    }
-    kept = ("hidden_size", "layer_nums", "attention_mask", "key_value_shape", "tie_embeddings")
+    keys = ["llm_weight", "tokenizer_file", "embedding_file", "context_file"]
+    keys += ["ple_embed_file"] * bool(configs.get("ple_embed_file"))
+    kept = {key: configs.get(key) for key in MODEL_KEYS if configs.get(key)}
+    if b"deepstack_embeds" in graph:
+        # Only the engine for vision models feeds that input.
+        kept, keys = kept | {"is_visual": True, "has_deepstack": True}, [*keys, "visual_model"]
+    files = {key: f"download/{configs.name(key)}" for key in keys}
     (folder / "download").symlink_to(configs.folder.absolute())
     (folder / "llm.mnn").write_bytes(graph)
-    (folder / DEFAULT_NAMES["llm_config"]).write_bytes(
-        dump_json({k: configs.get(k) for k in kept if configs.get(k)})
-    )
+    (folder / DEFAULT_NAMES["llm_config"]).write_bytes(dump_json(kept | changes))
     (folder / "config.json").write_bytes(dump_json(own | files))
     os.chdir(folder)
     llm = MNN.llm.create("./config.json")

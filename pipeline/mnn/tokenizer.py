@@ -11,7 +11,7 @@ from pipeline.files.paths import PASSAGE
 from pipeline.jobs.workers import Crashed, Workers
 from pipeline.mnn.configs import Configs
 from pipeline.mnn.model import Model
-from pipeline.mnn.runtime import open_llm
+from pipeline.mnn.runtime import NO_GRAPH, open_llm
 
 T = TypeVar("T")
 SECONDS = 120
@@ -21,9 +21,7 @@ class ChatTokenizer:
     """Only for use inside `with_tokenizer`, since MNN crashes on a tokenizer that it cannot read."""
 
     def __init__(self, configs: Configs, vocabulary: int, folder: Path) -> None:
-        # MNN loads the tokenizer before it looks at the graph, so an empty graph will do.
-        self.configs, self.vocabulary, self.llm = configs, vocabulary, open_llm(configs, bytes(64), folder)
-        self.llm.set_config({key: configs.get(key) for key in ("jinja", "system_prompt") if configs.get(key)})
+        self.configs, self.vocabulary, self.llm = configs, vocabulary, open_llm(configs, NO_GRAPH, folder)
 
     def encode(self, text: str, *, alone: bool = True) -> list[int]:
         """Unless the text stands `alone`, the tokens that open every text are left out."""

@@ -27,9 +27,3 @@ def runtime_configs(
     unset = [key for key, value in of_layout.items() if value is None]
     outer = {key: value for key, value in (outer | own).items() if key not in unset}
     return {CONFIG_QNN: dump_json(outer), LLM_CONFIG: dump_json(inner | {"attention_mask": "float"})}
-
-
-def minimum_mnn(llm_config: dict[str, Any]) -> str:
-    """Attention on the NPU needs 3.5.0, which knows `tie_embeddings` only as a list of five."""
-    tie = llm_config.get("tie_embeddings")
-    return "3.6.0" if tie and (isinstance(tie, dict) or len(tie) > 5) else "3.5.0"

@@ -10,10 +10,11 @@ from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.files.hashing import FileEntry, describe_files
 from pipeline.files.paths import is_safe_path, user_path
 from pipeline.jobs.cache import Cache, digest
-from pipeline.mnn.configs import ANY_DENSE, require_file
+from pipeline.mnn.configs import require_file
 from pipeline.pack.manifest import Pairing
 from pipeline.pack.tree import LocalTree, compare
 from pipeline.recipe import Origin
+from pipeline.settings import DROPIN
 from pipeline.source.selection import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -54,7 +55,7 @@ class Source:
         return [entry["path"] for entry in self.files]
 
 
-def locate(origin: Origin, say: Say, copy: Path | None = None, layout: str = ANY_DENSE) -> Source:
+def locate(origin: Origin, say: Say, copy: Path | None = None, layout: str = DROPIN) -> Source:
     """The source of an origin. `copy` is a local copy of it, to be used in place of a download.
 
     A model that the `layout` cannot build is refused before its weights are fetched.
@@ -76,7 +77,7 @@ def locate(origin: Origin, say: Say, copy: Path | None = None, layout: str = ANY
     return _prove_revision(source, origin.repo, origin, say) if local and origin.repo else source
 
 
-def read_local(path: Path, pinned: Collection[str] = (), layout: str = ANY_DENSE) -> Source:
+def read_local(path: Path, pinned: Collection[str] = (), layout: str = DROPIN) -> Source:
     """A folder or a .gguf file. `pinned` chooses among a folder's GGUF files."""
     if not path.exists():
         raise BadInput(f"{path} does not exist. Check the path.")

@@ -15,8 +15,9 @@ from pipeline.errors import BadInput, suggest
 from pipeline.files.atomic import locked, write_file
 from pipeline.files.hashing import FileEntry, sha256_file
 from pipeline.hub.client import stream_file
-from pipeline.mnn.configs import ANY_DENSE, require_file
+from pipeline.mnn.configs import require_file
 from pipeline.recipe import LOCAL_RECIPES, RECIPE_VERSION, Origin, default_pack_name, parse_origin
+from pipeline.settings import DROPIN
 from pipeline.source.card import local_card, read_card
 from pipeline.source.fetch import Snapshot
 from pipeline.source.locate import Say, read_local
@@ -52,7 +53,7 @@ def pin(origin: Origin, file: str | None, say: Say) -> Pinned:
     else:
         assert origin.repo is not None
         snapshot = Snapshot(origin.repo, origin.revision)
-        kind, names = snapshot.select(_choice(origin, file, snapshot.tree), ANY_DENSE)
+        kind, names = snapshot.select(_choice(origin, file, snapshot.tree), DROPIN)
         if kind == GGUF and reads_gguf:
             _judge_remote_gguf(snapshot, names[0])
         card = snapshot.card()

@@ -11,7 +11,6 @@ from pipeline.errors import BadInput
 from pipeline.files.documents import read_json
 from pipeline.files.paths import is_safe_path
 from pipeline.mnn.configs import (
-    ANY_DENSE,
     CONFIG,
     DEFAULT_NAMES,
     Configs,
@@ -19,6 +18,7 @@ from pipeline.mnn.configs import (
     require_file,
     unsupported,
 )
+from pipeline.settings import DROPIN
 from pipeline.source.support import why_not_dense, why_not_plain
 
 MNN, TRANSFORMERS, GGUF = "mnn", "transformers", "gguf"
@@ -46,7 +46,7 @@ def select_files(
     present: Collection[str],
     fetch: Callable[[str], Path],
     pinned: Collection[str] = (),
-    layout: str = ANY_DENSE,
+    layout: str = DROPIN,
 ) -> tuple[str, list[str]]:
     """The kind and the file names. `fetch` gives a file's local path; `pinned` chooses among GGUF files."""
 
@@ -120,7 +120,7 @@ def _mnn_files(
                 f"{place} is not supported: it comes with {name}, an adapter that cannot be merged into an "
                 "MNN download. Build from the checkpoint with the adapter beside it, or move it away."
             )
-    if layout != ANY_DENSE:
+    if layout != DROPIN:
         configs.require_plain(place)
         for name in ("visual.mnn", "audio.mnn"):
             if name in present:
@@ -139,7 +139,7 @@ def _checkpoint_files(
     marks = [f"it is an embedding model (it has {name})" for name in EMBEDDING_MODEL_FILES if name in present]
     if reason := marks[0] if marks else why_not_dense(config):
         raise unsupported(place, reason)
-    if layout != ANY_DENSE and (reason := why_not_plain(config)):
+    if layout != DROPIN and (reason := why_not_plain(config)):
         raise needs_dropin(place, reason)
     weights = [WEIGHTS]
     if WEIGHTS not in present:

@@ -11,10 +11,10 @@ from pipeline.errors import BadInput
 from pipeline.graph.ir import Array
 from pipeline.jobs.workers import Crashed, Workers, time_limit
 from pipeline.layouts.dropin.cut import Cut, Cutter
-from pipeline.mnn.configs import Configs, require_file
+from pipeline.mnn.configs import Configs
+from pipeline.mnn.download import MAX_GRAPH_BYTES, read_download
 from pipeline.mnn.embedding import read_embedding
 from pipeline.mnn.flat import DAMAGE
-from pipeline.mnn.model import MAX_GRAPH_BYTES
 from pipeline.mnn.program import Node, Program, needed, unfused
 from pipeline.mnn.records import Records, Unsupported
 from pipeline.mnn.schema import OpType
@@ -52,9 +52,7 @@ class CutModel:
 
 def read_cut_model(folder: Path) -> CutModel:
     """Refuses a model that a pack would get wrong, or make little faster."""
-    configs = Configs.read(folder)
-    for name in configs.file_names():
-        require_file(folder / name)
+    configs = read_download(folder).configs
     damaged = BadInput(
         f"{configs.path('llm_model')} is truncated, damaged or not an MNN language model. Download it again."
     )

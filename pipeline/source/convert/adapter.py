@@ -17,7 +17,7 @@ def merge_adapter(source: Path, staged: Path) -> None:
     from peft import PeftConfig, PeftModel, get_peft_model_state_dict
 
     settings, model = read_json(source / ADAPTER_CONFIG), load_checkpoint(staged, source)
-    stored = set(safe_open(source / ADAPTER_WEIGHTS, "pt").keys())
+    stored = set(safe_open(source / ADAPTER_WEIGHTS, "pt").keys())  # type: ignore[no-untyped-call]
     adapter = staged.with_name("adapter")
     adapter.mkdir()
     (adapter / ADAPTER_CONFIG).write_bytes(dump_json(settings | {"base_model_name_or_path": None}))

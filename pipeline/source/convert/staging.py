@@ -40,7 +40,7 @@ def stage_checkpoint(source: Source, folder: Path) -> None:
 
 def _require_whole(file: Path, *, is_adapter: bool) -> None:
     try:
-        names = safe_open(file, "numpy").offset_keys()
+        names = safe_open(file, "numpy").offset_keys()  # type: ignore[no-untyped-call]
     except SafetensorError as error:
         raise BadInput(f"{file} is truncated or damaged ({error}). Download it again.") from None
     if is_adapter or not names:

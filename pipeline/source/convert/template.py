@@ -129,8 +129,8 @@ class Rewriting:
             case nodes.With():
                 self.mended = True
                 self._tags(f"for {self._fresh()} in [0]")
-                for target, value in zip(node.targets, node.values, strict=True):
-                    self._assign(target, self._value(value))
+                for target, source in zip(node.targets, node.values, strict=True):
+                    self._assign(target, self._value(source))
                 self._block(node.body)
                 self._tags("endfor")
             case _:

@@ -97,7 +97,7 @@ def _stop_ids(tokenizer: Any, template: str, config: Any, checkpoint: Path, show
     file = checkpoint / "generation_config.json"
     generation = read_json(file) if file.exists() else {}
     sources = (generation, vars(config), vars(config.get_text_config()))
-    named = next((each["eos_token_id"] for each in sources if each.get("eos_token_id") is not None), [])
+    named: Any = next((each["eos_token_id"] for each in sources if each.get("eos_token_id") is not None), [])
     ids = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
     ids += [
         number
