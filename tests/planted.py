@@ -3,16 +3,20 @@
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 from pipeline import architecture as names
 from pipeline.check import passage
 from pipeline.cli.main import main
+from pipeline.graph import rotary
 from pipeline.graph.decoder import Decoder
 from pipeline.mnn.decoder_tensors import DecoderTensors
 from pipeline.mnn.net import Net
 from pipeline.mnn.schema import OpType
 from pipeline.qnn.compile import Compilation
+from pipeline.qnn.compiler import Target
+from pipeline.qnn.htp import Context
 from pipeline.spec import PackSpec
 
 
@@ -70,11 +74,26 @@ def every_layer_is_large(patch):
     patch(passage, "LARGE_PART", 0)
 
 
+def as_first_released(patch):
+    """No fault: the compiler fuses SiLU, and K keeps its whole bias."""
+    patch(Target.__init__, "__defaults__", (True,))
+    patch(rotary, "key_centre", lambda *_: None)
+
+
+def the_emulator_hangs(patch):
+    patch(Context, "run", lambda *_: time.sleep(600))
+
+
+def run(*arguments, faults, **environment):
+    planted = {"PLANT": " ".join(fault.__name__ for fault in faults), **environment}
+    command = [sys.executable, "-m", __name__, *arguments]
+    return subprocess.run(command, env=os.environ | planted, capture_output=True, text=True)
+
+
 def build(model, folder, *options, faults):
     """For v75, into `folder`/dist, with a cache of its own."""
-    command = [sys.executable, "-m", __name__, "build", model, "--chip", "v75", "--out", folder / "dist"]
-    planted = {"PLANT": " ".join(fault.__name__ for fault in faults), "NPUPACK_CACHE": str(folder / "cache")}
-    return subprocess.run([*command, *options], env=os.environ | planted, capture_output=True, text=True)
+    arguments = ("build", model, "--chip", "v75", "--out", folder / "dist", *options)
+    return run(*arguments, faults=faults, NPUPACK_CACHE=str(folder / "cache"))
 
 
 for fault in os.environ.get("PLANT", "").split():

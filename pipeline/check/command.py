@@ -10,6 +10,7 @@ from pipeline import __version__, costs
 from pipeline.check import verdict
 from pipeline.check.emulator import ON_HOST, emulate_calls, interpret_calls
 from pipeline.check.folder import host_figures, open_chip
+from pipeline.check.replies import reply_jobs
 from pipeline.chips import Chip, find_chip
 from pipeline.errors import BadInput, CheckFailed, CouldNotFinish
 from pipeline.files.hashing import FileEntry, sha256_file
@@ -40,11 +41,15 @@ PRELOAD = ["pipeline.check.emulator", "pipeline.check.decoder", "torch"]
 
 @dataclass(frozen=True)
 class Scope:
-    """What to run. None means all chips, all parts, and a prompt of a chunk and a quarter."""
+    """What to run. None means all chips, all parts, and a prompt of a chunk and a quarter.
+
+    `prompts` are the user's own, which the host answers with the pack and without it.
+    """
 
     chips: Sequence[Chip] | None = None
     parts: Collection[int] | None = None
     tokens: int | None = None
+    prompts: Sequence[str] = ()
 
 
 def check_pack(pack: Path, source: str | None, scope: Scope, compiler: Compiler, say: Say) -> dict[str, Any]:
@@ -86,6 +91,12 @@ def check_pack(pack: Path, source: str | None, scope: Scope, compiler: Compiler,
                     "host_detail": detail,
                 }
                 report["chips"][chip.name] = entry
+                if scope.prompts:
+                    entry["replies"] = each.answer(scope.prompts)
+                    for number, reply in enumerate(entry["replies"], 1):
+                        verdict.require_reply_kl(
+                            f"the reply to prompt {number}", reply["kl"], each.shipped.limits
+                        )
                 entry["driven"] = each.run()
         report["passed"] = True
         report["complete"] = all(len(each.emulated) == len(each.shipped.spec.parts) for each in drives)
@@ -164,6 +175,11 @@ class Drive:
                 part, min(part.graphs, key=lambda graph: abs(graph.rows - rows))
             )
         return seconds
+
+    def answer(self, prompts: Sequence[str]) -> list[dict[str, Any]]:
+        shipped = self.shipped
+        jobs = reply_jobs(shipped.check, shipped.spec, shipped.driver, shipped.limits, prompts)
+        return [entry.result for entry in self.runner.run(jobs)]
 
     def run(self) -> dict[str, Any]:
         shipped, lines = self.shipped, []

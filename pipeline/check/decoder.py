@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.check import verdict
-from pipeline.check.layout import HOST, LayoutCheck
+from pipeline.check.layout import HOST, LayoutCheck, Replies
 from pipeline.check.passage import CHAT_TOKENS, plan_steps, positions_of, unbroken, write_passage
 from pipeline.check.selftest import write_self_test
 from pipeline.costs import PROCESS_BYTES
@@ -155,3 +155,10 @@ class DecoderCheck(LayoutCheck):
         from pipeline.check.answers import compare_answers
 
         return compare_answers(spec, limits, tokens, calls, outputs)
+
+    def replies(
+        self, spec: PackSpec, driver: Driver, limits: Limits, prompt: list[int], count: int, work: Path
+    ) -> Replies:
+        from pipeline.check.generate import greedy_replies
+
+        return greedy_replies(spec, driver, limits, prompt, count)

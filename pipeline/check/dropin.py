@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.check import measures, verdict
-from pipeline.check.layout import HOST, LayoutCheck
+from pipeline.check.layout import HOST, LayoutCheck, Replies
 from pipeline.check.measures import rounded
 from pipeline.check.passage import CHAT_TOKENS, write_passage
 from pipeline.costs import PROCESS_BYTES
@@ -177,3 +177,8 @@ class DropinCheck(LayoutCheck):
             "largest_logit_error": float(np.abs(found - wanted).max()),
         }
         return {"logit_rows": len(found), **{name: rounded(value) for name, value in figures.items()}}
+
+    def replies(
+        self, spec: PackSpec, driver: Driver, limits: Limits, prompt: list[int], count: int, work: Path
+    ) -> Replies:
+        raise BadInput("--text does not take a pack of the layout dropin. Leave it out.")

@@ -106,10 +106,15 @@ class Emulator:
             self.sha256, self.how = binary.sha256, LOADED
             return
         compilation, again = Compilation(compiler, self.graphs, work, part.label), work / "again.bin"
-        if compiler.generator:
+        if compilation.by_generator:
             compilation.write(target, again)
-        self.context = compilation.runnable(target, work / "unshared.bin" if compiler.generator else again)
-        self.sha256, self.how = sha256_file(again), RECOMPILED_UNSHARED if compiler.generator else RECOMPILED
+        self.context = compilation.runnable(
+            target, work / "unshared.bin" if compilation.by_generator else again
+        )
+        self.sha256, self.how = (
+            sha256_file(again),
+            RECOMPILED_UNSHARED if compilation.by_generator else RECOMPILED,
+        )
 
     def run(self, graph: Graph, feeds: Feeds, tokens: Array | slice, limit: float) -> tuple[Feeds, float]:
         """The outputs, and their worst error."""
@@ -137,7 +142,7 @@ def emulate_sample(
         }
         for spec, graph in zip(part.graphs, emulator.graphs, strict=True)
     ]
-    return {"runs": runs, "sha256": emulator.sha256}
+    return {"runs": runs, "sha256": emulator.sha256, "how": emulator.how}
 
 
 def emulate_calls(

@@ -9,7 +9,7 @@ from pipeline import costs
 from pipeline.check import verdict
 from pipeline.check.decoder import DecoderCheck
 from pipeline.check.dropin import DropinCheck
-from pipeline.check.emulator import emulate_sample, sample_name
+from pipeline.check.emulator import RECOMPILED, emulate_sample, sample_name
 from pipeline.check.layout import HOST, LayoutCheck
 from pipeline.check.selftest import ANSWER, require_self_test
 from pipeline.chips import Chip
@@ -199,7 +199,7 @@ def emulator_figures(shipped: Shipped, compiler: Compiler) -> Later:
         return {
             "layer": parts[0].index,
             "parts": [part.label for part in parts],
-            "weights_shared": target.share_weights and not compiler.generator,
+            "weights_shared": all(entry.result["how"] == RECOMPILED for entry in entries),
             "same_bytes": not other,
             "tokens_by_chunk": {rows: min(run["tokens"] for run in own) for rows, own in by_chunk.items()},
             "error_by_chunk": {rows: max(run["error"] for run in own) for rows, own in by_chunk.items()},

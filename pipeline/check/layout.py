@@ -1,6 +1,7 @@
 """What the check needs to know of a layout. The rest of it is the same for all of them."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,19 @@ from pipeline.settings import Limits
 from pipeline.spec import PackSpec
 
 HOST = "host"
+
+
+@dataclass(frozen=True)
+class Replies:
+    """Two greedy replies to one prompt: of the CPU model `alone`, and after the pack has read the prompt.
+
+    `kl` and `same` compare the two choices at each token, with both sides fed the first reply.
+    """
+
+    alone: list[int]
+    with_pack: list[int]
+    kl: list[float]
+    same: list[bool]
 
 
 class LayoutCheck(ABC):
@@ -81,3 +95,9 @@ class LayoutCheck(ABC):
         *folders: Path,
     ) -> dict[str, Any]:
         """A job: what the driver answered to those calls, against the CPU model."""
+
+    @abstractmethod
+    def replies(
+        self, spec: PackSpec, driver: Driver, limits: Limits, prompt: list[int], count: int, work: Path
+    ) -> Replies:
+        """`count` tokens of each reply, whether or not it stops sooner. For worker processes."""

@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from pipeline.check import measures
-from pipeline.check.report import describe_outcome
+from pipeline.check.report import SIDES, describe_outcome, describe_prompt
 from pipeline.wording import printable
 
 PAGE = """<!doctype html>
@@ -19,6 +19,7 @@ PAGE = """<!doctype html>
 body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em }}
 pre {{ background: #f5f5f5; padding: 1em; white-space: pre-wrap; font-size: 13px }}
 .plots {{ display: grid; grid-template-columns: repeat(auto-fit, minmax(min(480px, 100%), 1fr)) }}
+table {{ width: 100%; table-layout: fixed }} td {{ vertical-align: top }} th {{ text-align: left }}
 figure {{ margin: 1em }} figcaption {{ color: #555 }} svg {{ width: 100%; height: auto }}
 </style>
 <h1>{title}</h1>
@@ -41,8 +42,23 @@ def render_page(report: dict[str, Any], summary: str) -> bytes:
         title = f"{report['pack']} {describe_outcome(report)}"
     text = "\n".join(filter(None, [summary, report["fault"]]))
     return PAGE.format(
-        title=html.escape(title), summary=html.escape(text), sections=body + _identity(report)
+        title=html.escape(title),
+        summary=html.escape(text),
+        sections=_replies(report) + body + _identity(report),
     ).encode()
+
+
+def _replies(report: dict[str, Any]) -> str:
+    """Chips with the same settings give the same replies, which are shown once."""
+    tables = [
+        f"<h3>{html.escape(describe_prompt(number, reply))}</h3>"
+        f"<details><summary>The prompt</summary><pre>{html.escape(reply['prompt'])}</pre></details><table>"
+        f"<tr>{''.join(f'<th>{title}' for title in SIDES.values())}"
+        f"<tr>{''.join(f'<td><pre>{html.escape(reply[key])}</pre>' for key in SIDES)}</table>"
+        for entry in report["chips"].values()
+        for number, reply in enumerate(entry.get("replies", []), 1)
+    ]
+    return "".join(["<h2>Replies</h2>", *dict.fromkeys(tables)]) if tables else ""
 
 
 def _identity(report: dict[str, Any]) -> str:

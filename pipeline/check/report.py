@@ -1,11 +1,15 @@
 """A finished chip's folder and its check, in words."""
 
-from itertools import groupby
+import textwrap
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
 from pipeline.pack.manifest import ChipEntry, CpuEntry
-from pipeline.wording import format_size
+from pipeline.wording import format_size, printable
+
+SIDES = {"cpu_alone": "The CPU alone", "with_pack": "After the pack has read the prompt"}
+COLUMN = 48
 
 # What a KL divergence below each limit means for a reader of the replies.
 LOSSES = (
@@ -137,6 +141,10 @@ def describe_check(report: dict[str, Any]) -> str:
         host = entry["host"]
         lines.append(f"{chip}, on the host: {host['tokens']} tokens, up to position {host['last_position']}")
         lines += [f"  {line}" for line in describe_host_check(host)]
+        for number, reply in enumerate(entry.get("replies", []), 1):
+            lines.append(f"{chip}, {describe_prompt(number, reply)}")
+            lines.append(f"  {describe_reply(reply, host['limits']['reply_kl'])}")
+            lines += [f"  {line}" for line in _side_by_side(reply)]
         if driven := entry.get("driven"):
             chunks = ", ".join(
                 str(real) if real == rows else f"{real} padded to {rows}" for real, rows in driven["chunks"]
@@ -149,6 +157,30 @@ def describe_check(report: dict[str, Any]) -> str:
                 lines.append(f"  {files}: {how}" + (f", worst error {max(errors):.2%}" if errors else ""))
             lines.append(f"  against the CPU model: {_driven(driven)}")
     return "\n".join([*lines, f"{report['pack']} {describe_outcome(report)}."])
+
+
+def describe_prompt(number: int, reply: dict[str, Any]) -> str:
+    words = " ".join(reply["prompt"].split())
+    start, cut = printable(words[:50]) + "..." * (len(words) > 50), ", cut to fit the history" * reply["cut"]
+    return (
+        f'prompt {number} ("{start}"{cut}): the replies {"are the same" if reply["identical"] else "differ"}'
+    )
+
+
+def _side_by_side(reply: dict[str, Any]) -> list[str]:
+    columns = [
+        [
+            title,
+            "-" * len(title),
+            *(
+                line
+                for text in reply[key].split("\n")
+                for line in textwrap.wrap(printable(text), COLUMN) or [""]
+            ),
+        ]
+        for key, title in SIDES.items()
+    ]
+    return [f"{left:<{COLUMN}} | {right}".rstrip() for left, right in zip_longest(*columns, fillvalue="")]
 
 
 def _driven(driven: dict[str, Any]) -> str:

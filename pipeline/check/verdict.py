@@ -45,15 +45,19 @@ def driver_fault(fault: CheckFailed) -> CheckFailed:
     return failure("llm.mnn", str(fault), "a driver that is damaged, or of another pack", AGAIN)
 
 
+def require_reply_kl(place: str, kl: float, limits: Limits) -> None:
+    if kl > limits.reply_kl:
+        finding = (
+            "after the pack has read the prompt, the CPU's KL divergence from its own choice of tokens "
+            f"is {kl:.2g} (at most {limits.reply_kl:g})"
+        )
+        raise failure(place, finding, *LOSSY)
+
+
 def require_reply(found: Array, alone: Array, prompt: int, limits: Limits) -> dict[str, float]:
     """The figures for the CPU model's logits after the pack has read a prompt, against those on its own."""
     kl, top1 = float(kl_divergence(found, alone).mean()), top1_agreement(found, alone)
-    if kl > limits.reply_kl:
-        finding = (
-            "after the pack has read a prompt, the CPU's KL divergence from its own choice of tokens is "
-            f"{kl:.2g} (at most {limits.reply_kl:g})"
-        )
-        raise failure("the reply", finding, *LOSSY)
+    require_reply_kl("the reply", kl, limits)
     return {"kl": rounded(kl), "top1": rounded(top1), "prompt_tokens": prompt, "reply_tokens": len(found)}
 
 

@@ -14,10 +14,15 @@ from pipeline.files.atomic import write_file
 
 @click.command("check")
 @click.argument("pack", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--source", help="The pack's download. Default: its cpu/ folder, or the paired revision.")
+@click.option("--source", help="The pack's source. Default: its cpu/ folder, or the paired revision.")
 @click.option("--chip", "chips", help="Only these chips.")
 @click.option("--parts", help="Emulate only these graph numbers (0,3-5), or none. The host runs the others.")
 @click.option("--tokens", type=click.IntRange(1), help="The prompt's length. Default: a chunk and a quarter.")
+@click.option(
+    "--text",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Your own prompts, with a line of --- between two. Shows the replies with the pack and without it.",
+)
 @click.option(
     "--report", "page", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page with plots."
 )
@@ -29,11 +34,12 @@ def command(
     chips: str | None,
     parts: str | None,
     tokens: int | None,
+    text: Path | None,
     page: Path | None,
     sdk: Path | None,
     as_json: bool,
 ) -> None:
-    """Run a pack's real files on Qualcomm's emulator, against its download.
+    """Run a pack's real files on Qualcomm's emulator, against its CPU model.
 
     This takes minutes to hours; an estimate comes first.
     """
@@ -41,10 +47,16 @@ def command(
         raise BadInput(f"The folder of {page} does not exist. Create it, or choose another --report.")
     require_extra()
     from pipeline.check.command import Scope, check_pack
+    from pipeline.check.replies import read_prompts
     from pipeline.check.report import describe_check
     from pipeline.qnn.compiler import find_compiler
 
-    scope = Scope(None if chips is None else parse_chips(chips), _parse_parts(parts), tokens)
+    scope = Scope(
+        None if chips is None else parse_chips(chips),
+        _parse_parts(parts),
+        tokens,
+        read_prompts(text) if text else (),
+    )
     report = check_pack(pack, source, scope, find_compiler(sdk), say)
     if page:
         from pipeline.check.page import render_page

@@ -15,6 +15,8 @@ from pipeline.mnn.runtime import NO_GRAPH, open_llm
 
 T = TypeVar("T")
 SECONDS = 120
+# On average over a prompt, in characters. It spares MNN a text that is far too long.
+LONGEST_TOKEN = 32
 
 
 class ChatTokenizer:
@@ -40,14 +42,27 @@ class ChatTokenizer:
 
     def fit_prompt(self, text: str, room: int) -> tuple[list[int], int]:
         """The prompt of as many words as fit in `room` tokens, and how many characters they have."""
-        if len(whole := self.prompt(text)) <= room:
+        if len(text) <= LONGEST_TOKEN * room and len(whole := self.prompt(text)) <= room:
             return whole, len(text)
-        taken = max(
-            0, bisect_right(range(len(text)), room, key=lambda size: len(self.prompt(text[:size]))) - 1
-        )
+        sizes = range(min(len(text), LONGEST_TOKEN * room))
+        taken = max(0, bisect_right(sizes, room, key=lambda size: len(self.prompt(text[:size]))) - 1)
         word_end = text.rfind(" ", max(0, taken - 30), taken + 1)
         taken = taken if word_end < 0 else word_end
         return self.prompt(text[:taken])[-room:], taken
+
+    def decode(self, tokens: list[int]) -> str:
+        return b"".join(map(self._bytes_of, tokens)).decode(errors="replace")
+
+    def _bytes_of(self, token: int) -> bytes:
+        try:
+            return self.llm.tokenizer_decode(token).encode()
+        except UnicodeDecodeError as error:
+            # A token may hold part of a character, which MNN's binding can give only in this way.
+            return error.object
+
+    def is_stop(self, token: int) -> bool:
+        self.llm._c_obj.set_context({"current_token": token, "status": 0})
+        return bool(self.llm.stoped())
 
 
 def with_tokenizer(

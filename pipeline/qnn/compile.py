@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.errors import BadInput, CouldNotFinish
-from pipeline.graph.ir import Graph
+from pipeline.graph.ir import Graph, PerBlock
 from pipeline.jobs.workers import Workers, time_limit
 from pipeline.qnn.compiler import Compiler, Target
 from pipeline.qnn.dlc import write_dlcs
@@ -20,7 +20,11 @@ class Compilation:
 
     def __init__(self, compiler: Compiler, graphs: Sequence[Graph], folder: Path, label: str) -> None:
         self.compiler, self.graphs, self.folder, self.label = compiler, graphs, folder, label
-        self.dlcs = write_dlcs(compiler.libraries, graphs, folder) if compiler.generator else []
+        # The DLC writer of QAIRT 2.47 to 2.51 drops block scales, and the generator then crashes. Such graphs
+        # go straight to the SDK's compiler library, which is what its generator calls.
+        in_blocks = any(isinstance(tensor.encoding, PerBlock) for tensor in graphs[0].constants)
+        self.by_generator = bool(compiler.generator) and not in_blocks
+        self.dlcs = write_dlcs(compiler.libraries, graphs, folder) if self.by_generator else []
 
     def write(self, target: Target, binary: Path) -> BinaryInfo:
         """Compile in a fresh process, so that one chip's bytes never depend on the chip before it."""
@@ -32,7 +36,7 @@ class Compilation:
 
         The generator is another process, so it compiles the same graphs without sharing.
         """
-        if self.compiler.generator:
+        if self.by_generator:
             self.write(replace(target, share_weights=False), binary)
             return Context(self.compiler.libraries, target).load(binary)
         return self._compile_here(target, binary)
@@ -45,7 +49,7 @@ class Compilation:
     def _write(self, target: Target, binary: Path) -> BinaryInfo:
         made = f"{self.label} for {target.chip.name}"
         try:
-            if self.compiler.generator:
+            if self.by_generator:
                 generate(self.compiler, self.dlcs, target, binary)
             else:
                 self._compile_here(target, binary)
