@@ -1,5 +1,6 @@
 """Values as people read them: sizes, and text that came from outside."""
 
+import re
 import sys
 
 
@@ -14,6 +15,11 @@ def format_size(size: float) -> str:
 def printable(text: str) -> str:
     """Text with its control characters spelled out, since file names and manifests are untrusted."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def one_line(text: str) -> str:
+    """Text for a document: on one line, with no control character and none that reorders its neighbours."""
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]", " ", text).split())
 
 
 def say_on_stderr(message: str) -> None:

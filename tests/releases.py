@@ -7,26 +7,36 @@ import json
 
 import pytest
 
-from pipeline.hub import client, release
+from pipeline.files.documents import load_schema, schema_problems
+from pipeline.hub import commits, transfer
+from pipeline.hub.folder import FolderStore
 from tests.cli import npupack
-from tests.packs import REVISION, UPSTREAM, download_files
+from tests.packs import REVISION, UPSTREAM, download_files, read_files
 from tests.standins.hub import serve
 
 REPO = "team/packs"
+GITATTRIBUTES = b"*.bin filter=lfs\n"
 
 
 @pytest.fixture
 def release_hub(monkeypatch, tmp_path):
-    monkeypatch.setattr(release, "sleep", lambda seconds: None)
-    monkeypatch.setattr(client, "_timeout", 60.0)
+    monkeypatch.setattr(commits, "sleep", lambda seconds: None)
+    monkeypatch.setattr(transfer, "timeout", 60.0)
     with serve(monkeypatch, tmp_path) as hub:
-        hub.seed(REPO, {".gitattributes": "*.bin filter=lfs\n"})
+        hub.seed(REPO, {".gitattributes": GITATTRIBUTES})
         hub.seed(UPSTREAM, download_files(), commit_id=REVISION)
         yield hub
 
 
 def publish(*args, status=0, env=None):
     return npupack("publish", *args, "--repo", REPO, status=status, env=env)
+
+
+def as_published(dist):
+    """The files that the repository should have once the folder `dist`, and nothing else, is published."""
+    npupack("publish", dist, "--repo", folder := dist.with_name(f"{dist.name} as published"))
+    files = read_files(folder) | {".gitattributes": GITATTRIBUTES}
+    return files | {"README.md": files["README.md"].replace(FolderStore.address.encode(), REPO.encode())}
 
 
 def head(hub, branch="main"):
@@ -38,7 +48,19 @@ def commit_count(hub):
 
 
 def audit(*args, status=0):
-    return json.loads(npupack("audit", *args, "--json", status=status).stdout)
+    return report("audit", *args, status=status)
+
+
+def report(command, *args, status=0):
+    """What a command prints with --json, once it is known to follow its schema."""
+    document = json.loads(npupack(command, "--json", *args, status=status).stdout)
+    name = "release" if command in ("publish", "promote", "rollback", "unpublish") else command
+    parts = {"error" if "error" in document else name: document}
+    parts |= {key: document[key] for key in ("audit", "diff") if name == "release" and document.get(key)}
+    for schema, part in parts.items():
+        assert schema_problems(part, f"schemas/{schema}.schema.json") == []
+        assert part.keys() == load_schema(f"schemas/{schema}.schema.json")["properties"].keys()
+    return document
 
 
 def found(report, level="fault"):

@@ -115,7 +115,7 @@ def test_a_source_must_fit_one_pack_and_the_nearest_names_the_difference(pack, t
     make_pack(pack.parent, "Other", download=1)
     report = audit(pack.parent, "--source", make_download(tmp_path / "same"))
     assert {each["name"]: each["fits_source"] for each in report["packs"]} == {PACK: True, "Other": False}
-    source = write_files(make_download(tmp_path / "edited", 1), {"config.json": "{ }"})
+    source = write_files(make_download(tmp_path / "edited", 1), {"config.json": '{"hidden_size": 8}'})
     assert found(audit(pack.parent, "--source", source, status=1)) == {f"{source}/config.json": "size"}
     assert "does not exist" in npupack("audit", pack, "--source", tmp_path / "none", status=2).stderr
 

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import validate_repo_id
 
 from pipeline.errors import BadInput, CouldNotFinish
-from pipeline.hub import client
+from pipeline.hub import client, transfer
 from tests.packs import REVISION, UPSTREAM, download_files, make_download
 
 pytest_plugins = ["tests.releases"]
@@ -84,7 +84,7 @@ def test_a_failed_download_names_the_repository_and_the_real_cause(release_hub, 
 
 
 def test_a_download_that_stands_still_ends(release_hub):
-    client.set_timeout(0.05)
+    transfer.set_timeout(0.05)
     release_hub.fail("resolve", "hang")
     with pytest.raises(CouldNotFinish, match="timed out"), client.hub_errors(UPSTREAM):
         hf_hub_download(UPSTREAM, "llm.mnn", revision=REVISION)

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from pipeline.hub.audit import Upstream
 from pipeline.hub.client import resolve_revision
 from pipeline.hub.tree import HubTree
+from pipeline.hub.upstream import Upstream
 from tests.cli import npupack
 
 pytestmark = pytest.mark.skipif(os.environ.get("NPUPACK_TEST_HUB") != "1", reason="needs NPUPACK_TEST_HUB=1")

@@ -124,5 +124,5 @@ def test_a_manifests_text_stays_text(tmp_path):
         tokens = MarkdownIt().parse(texts["README.md"])
         credit = tokens[[token.type for token in tokens].index("list_item_open") + 2]
         assert [(child.type, child.content) for child in credit.children] == [
-            ("text", " ".join(text.split()))
+            ("text", " ".join(text.replace("\x7f", " ").split()))
         ]

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.pack.notices import NOTICES, write_notices
 from tests.packs import PACK, make_foreign_pack, make_pack, noise, read_files, write_files
-from tests.releases import REPO, audit, commit_count, head, publish
+from tests.releases import REPO, as_published, audit, commit_count, head, publish
 
 pytest_plugins = ["tests.releases"]
 GRAPH = f"{PACK}/v75/qnn/graph0.bin"
@@ -22,10 +22,13 @@ def test_folders_of_separate_runners_become_one_commit_equal_to_one_build(hub, t
     artifact = make_pack(tmp_path / "other", chips=("v81",)).rename(tmp_path / "artifact 2")
     make_pack(tmp_path / "whole", chips=("v75", "v81"))
     write_notices(tmp_path / "whole")
-    before = hub.files(REPO)
     report = json.loads(publish(artifact, tmp_path / "runner é", "--json").stdout)
     assert (report["commit"], report["audit"]["status"], commit_count(hub)) == (head(hub), "passed", 2)
-    assert hub.files(REPO) == before | read_files(tmp_path / "whole")
+    assert hub.files(REPO) == as_published(tmp_path / "whole")
+    assert (
+        read_files(tmp_path / "whole" / PACK).items()
+        <= {p.partition("/")[2]: d for p, d in hub.files(REPO).items()}.items()
+    )
     assert "Nothing to change" in publish(tmp_path / "runner é", artifact).stdout
     assert "Nothing to change" in publish(tmp_path / "whole").stdout
     assert len(hub.asked("commit")) == 1
@@ -36,7 +39,12 @@ def test_only_changes_are_sent_and_only_the_replaced_chip_loses_stale_files(hub,
     publish(make_pack(tmp_path / "old", chips=("v75", "v81"), graphs=3).parent)
     before, sent = hub.files(REPO), len(hub.asked("upload"))
     report = json.loads(publish(make_pack(tmp_path / "new", seed=1), "--json").stdout)
-    assert {each["path"] for each in report["uploads"]} == {GRAPH, f"{PACK}/MANIFEST.json", "README.md"}
+    assert {each["path"] for each in report["uploads"]} == {
+        GRAPH,
+        f"{PACK}/MANIFEST.json",
+        "README.md",
+        "index.json",
+    }
     assert before.keys() - hub.files(REPO).keys() == {f"{PACK}/v75/qnn/graph2.bin"}
     assert len(hub.asked("upload")) == sent + 1
     assert [pack["chips"] for pack in audit(REPO)["packs"]] == [["v75"], ["v75", "v81"]]
@@ -92,7 +100,7 @@ def test_faulty_empty_or_conflicting_folders_never_reach_the_hub(hub, tmp_path):
 def test_a_dry_run_shows_the_plan_and_writes_nothing_even_without_a_token(hub, tmp_path):
     result = publish(make_pack(tmp_path / "dist"), "--dry-run", "--branch", "next", env={"HF_TOKEN": None})
     assert f"upload   {GRAPH} (2.0 kB)" in result.stdout
-    assert {method for _, method, _ in hub.requests} == {"GET"}
+    assert {route for route, method, _ in hub.requests if method != "GET"} == {"validate_yaml"}
 
 
 def test_a_branch_stages_the_release_and_leaves_main(hub, tmp_path):

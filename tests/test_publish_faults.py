@@ -10,7 +10,7 @@ import pytest
 from pipeline.pack.notices import write_notices
 from tests.cli import npupack
 from tests.packs import PACK, make_pack, noise, read_files, write_files
-from tests.releases import REPO, audit, commit_count, publish
+from tests.releases import REPO, as_published, audit, commit_count, publish
 
 pytest_plugins = ["tests.releases"]
 ROUTES = ["revision", "tree", "resolve", "preupload", "batch", "upload", "verify", "validate_yaml", "commit"]
@@ -25,7 +25,7 @@ def hub(release_hub, tmp_path):
     release_hub.folder = make_pack(tmp_path / "new", seed=1).parent
     write_notices(release_hub.folder)
     release_hub.old = release_hub.files(REPO)
-    release_hub.new = read_files(release_hub.folder) | {".gitattributes": release_hub.old[".gitattributes"]}
+    release_hub.new = as_published(release_hub.folder)
     return release_hub
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pipeline.pack.install import RECEIPT
+from pipeline.pack.receipt import RECEIPT
 from tests.cli import npupack
 from tests.packs import (
     PACK,
@@ -53,7 +53,7 @@ def placed(*args, **settings):
 def test_the_one_chip_of_the_pack_that_fits_lands_beside_the_weights(hub, model):
     assert json.loads(pull(model, "--json", chip="sm8650").stdout)["pack"] == PACK
     assert contents(model) == download_files() | placed("v75", graphs=3)
-    assert all(f"{PACK}/v75/" in path or path.endswith("MANIFEST.json") for path in hub.asked("resolve"))
+    assert all(f"{PACK}/v75/" in path or path.endswith(".json") for path in hub.asked("resolve"))
     assert json.loads(pull(model, "--json").stdout)["fetched"] == []
 
 

@@ -17,7 +17,7 @@ from pipeline.mnn.configs import Configs
 from pipeline.mnn.download import minimum_mnn
 from pipeline.mnn.model import read_model
 from pipeline.pack import notices
-from pipeline.pack.audit import CHIP_FILES
+from pipeline.pack.completeness import CHIP_FILES
 from pipeline.pack.discover import chip_folders, read_pack
 from pipeline.pack.manifest import (
     CPU,
@@ -26,13 +26,15 @@ from pipeline.pack.manifest import (
     ChipEntry,
     Manifest,
     differing_files,
+    differing_sources,
     dump_manifest,
     merge,
     read_manifest,
     version_key,
 )
-from pipeline.pack.pairing import WEIGHTS
+from pipeline.pack.pairing import WEIGHTS, with_config
 from pipeline.pack.runtime_config import CONFIG_QNN, LLM_CONFIG
+from pipeline.pack.signature import SIG
 from pipeline.pack.tree import LocalTree
 from pipeline.qnn.compiler import runtime_of
 from pipeline.recipe import Recipe
@@ -58,11 +60,11 @@ def write_manifest(
         changed = tree.size(MANIFEST) is None or tree.read(MANIFEST) != content
         if changed:
             atomic.write_file(pack / MANIFEST, content)
-        attribution = notices.read_notices(dist).get(notices.ATTRIBUTION, b"")
-        if notices.MARKS.found_in(attribution.decode(errors="replace")):
-            notices.write_notices(dist)
+        notices.refresh_notices(dist)
         manifest = read_manifest(pack)
-    if strays := [name for name in tree.names("") if name not in (MANIFEST, CPU, *manifest["chips"])]:
+    if strays := [
+        name for name in tree.names("") if name not in (MANIFEST, MANIFEST + SIG, CPU, *manifest["chips"])
+    ]:
         say(
             printable(f"A manifest cannot list {', '.join(strays)}. Move that out of {pack} before an audit.")
         )
@@ -92,8 +94,10 @@ def _require_layout(tree: LocalTree) -> None:
 
 def _own_manifest(tree: LocalTree, replace_foreign: bool) -> Manifest | None:
     found = read_pack(tree, "")
-    if found.manifest or replace_foreign or MANIFEST not in tree.names(""):
-        return found.manifest
+    if found.manifest:
+        return with_config(tree, found)
+    if replace_foreign or MANIFEST not in tree.names(""):
+        return None
     state = f"is unusable ({found.problem.found})" if found.problem else "was written by another tool"
     raise BadInput(f"{tree.root / MANIFEST} {state}. Keep a copy, and pass --replace-foreign to replace it.")
 
@@ -141,7 +145,7 @@ def _describe(
 
 
 def _require_same_download(pack: Path, old: Manifest, source: Source, cpu: list[FileEntry]) -> None:
-    different = differing_files(old["pairs_with"]["files"], source.files)
+    different = differing_sources(old["pairs_with"], source.pairing)
     if "cpu" in old:
         different += {f"{CPU}/{WEIGHTS}"} & set(differing_files(old["cpu"]["files"], cpu))
     if different:

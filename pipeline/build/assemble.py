@@ -9,12 +9,13 @@ from pipeline.check import verdict
 from pipeline.check.folder import CHECKS, Shipped, emulator_figures, host_figures, open_chip, read_small_files
 from pipeline.check.selftest import MADE
 from pipeline.chips import Chip
+from pipeline.files.hashing import describe_bytes
 from pipeline.jobs.cache import Entry, digest
 from pipeline.jobs.graph import File, Job, Later
 from pipeline.jobs.keys import tool_versions
 from pipeline.jobs.runner import Runner
 from pipeline.mnn.download import minimum_mnn
-from pipeline.pack.assemble import add_chips, describe_bytes
+from pipeline.pack.assemble import add_chips
 from pipeline.pack.manifest import CPU, ChipEntry, Manifest
 from pipeline.pack.selftest import SELF_TEST
 from pipeline.pack.tree import LocalTree, compare

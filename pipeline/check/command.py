@@ -21,16 +21,21 @@ from pipeline.jobs.runner import Runner
 from pipeline.jobs.workers import time_limit
 from pipeline.mnn.driver import Plugin
 from pipeline.mnn.simulate import Call, DriverFault, Feeds
+from pipeline.mnn.simulate import Call, DriverFault, Feeds, drive
+from pipeline.pack.assemble import record_checks
 from pipeline.pack.audit import audit_folder
+from pipeline.pack.discover import Pack
 from pipeline.pack.manifest import (
     CPU,
     MANIFEST,
     ChipEntry,
     Manifest,
-    differing_files,
+    differing_sources,
     read_manifest,
     version_key,
 )
+from pipeline.pack.pairing import with_config
+from pipeline.pack.tree import LocalTree
 from pipeline.qnn.compiler import Compiler, runtime_of
 from pipeline.recipe import Origin, parse_origin, recorded_problems
 from pipeline.source.locate import Say, locate
@@ -100,6 +105,13 @@ def check_pack(pack: Path, source: str | None, scope: Scope, compiler: Compiler,
                 entry["driven"] = each.run()
         report["passed"] = True
         report["complete"] = all(len(each.emulated) == len(each.shipped.spec.parts) for each in drives)
+        earned = {
+            chip.name: each.checked_entry(manifest["chips"][chip.name], report["chips"][chip.name])
+            for chip, each in zip(chips, drives, strict=True)
+            if not manifest["chips"][chip.name]["check"] and each.is_full
+        }
+        if earned and record_checks(pack, manifest, earned, say):
+            report["manifest_sha256"] = sha256_file(pack / MANIFEST)
     except CheckFailed as fault:
         report["fault"] = str(verdict.driver_fault(fault) if isinstance(fault, DriverFault) else fault)
     return report
@@ -107,13 +119,13 @@ def check_pack(pack: Path, source: str | None, scope: Scope, compiler: Compiler,
 
 def find_cpu_model(pack: Path, manifest: Manifest, source_name: str | None, say: Say) -> CpuModel:
     """The MNN model that the pack was built from."""
-    pairing = manifest["pairs_with"]
+    pairing = with_config(LocalTree(pack), Pack("", manifest))["pairs_with"]
     if source_name or "cpu" not in manifest:
         if not source_name and not pairing["repo"]:
             raise BadInput(f"{pack} was built from a local folder. Name that folder with --source.")
         origin = parse_origin(source_name) if source_name else Origin(pairing["repo"], pairing["revision"])
         source = locate(origin, say)
-        if different := differing_files(pairing["files"], source.files):
+        if different := differing_sources(pairing, source.pairing):
             raise BadInput(
                 f"{origin} is not the source of {pack}: {', '.join(different)} differ. Name the right one."
             )
@@ -152,6 +164,15 @@ class Drive:
         known = "compiler_options" in entry["build"] or not target.share_weights
         self.targets = [target] if known else [replace(target, fuse_activations=False), target]
         self.tokens, self.calls = self._call("tokenizing", self.shipped.check.calls, spec, scope.tokens)
+        sizes = {len(call.feeds["input_ids"]) for call in self.calls}
+        every_size = scope.tokens is None or sizes >= set(spec.settings.chunks)
+        self.is_full = every_size and len(self.emulated) == len(spec.parts)
+
+    def checked_entry(self, entry: ChipEntry, figures: dict[str, Any]) -> ChipEntry:
+        """The manifest entry of a chip that had no check and has now passed all of this one."""
+        build = {"settings": self.shipped.spec.settings.recorded(), **entry["build"]}
+        worst = max(part["error"] or 0 for part in figures["driven"]["parts"])
+        return {**entry, "build": build, "check": {**figures["host"], "all_parts": {"emulator_error": worst}}}
 
     def _require_compiler(self, entry: ChipEntry) -> None:
         """A shared binary is run by compiling it again. Any other only has to load."""

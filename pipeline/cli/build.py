@@ -1,14 +1,12 @@
 """`npupack build`"""
 
-from pathlib import Path
+from typing import Any
 
 import click
 
 from pipeline.chips import parse_chips
-from pipeline.cli.extras import require_extra, sdk_option
+from pipeline.cli.options import PATH, sdk_option
 from pipeline.cli.output import json_option, print_json, say
-
-PATH = click.Path(path_type=Path)
 
 
 @click.command("build")
@@ -31,43 +29,24 @@ PATH = click.Path(path_type=Path)
 @click.option("--no-check", is_flag=True, help="Skip the numerical check. Such a pack cannot be published.")
 @click.option("--replace-foreign", is_flag=True, help="Replace a pack folder that npupack did not write.")
 @json_option
-def command(
-    models: tuple[str, ...],
-    chips: tuple[str, ...],
-    out: Path,
-    source: Path | None,
-    overrides: tuple[str, ...],
-    sdk: Path | None,
-    jobs: int | None,
-    cluster: str | None,
-    no_check: bool,
-    replace_foreign: bool,
-    as_json: bool,
-) -> None:
+def command(overrides: tuple[str, ...], no_check: bool, as_json: bool, **options: Any) -> None:
     """Build, check and write packs.
 
     MODEL is a recipe's name, a recipe file, a folder, a .gguf file or owner/repo[@revision].
     """
-    from pipeline.recipe import load_recipe
+    from pipeline import api
 
-    targets = parse_chips(",".join(chips))
-    recipes = [load_recipe(model, overrides) for model in dict.fromkeys(models)]
-    require_extra()
-    if cluster:
-        require_extra("cluster")
-    from pipeline.build.plan import Request
-    from pipeline.build.run import build
-    from pipeline.check.report import describe_chip, describe_cpu
-    from pipeline.qnn.compiler import find_compiler
-
-    request = Request(targets, out, find_compiler(sdk), not no_check, replace_foreign)
-    manifests = build(recipes, request, say, copy=source, jobs=jobs, cluster=cluster)
+    settings = {key.strip(): value for key, _, value in (each.partition("=") for each in overrides)}
+    packs = api.build(settings=settings, check=not no_check, progress=say, **options)
     if as_json:
-        print_json({"packs": [{"folder": str(out / each["pack"]), "manifest": each} for each in manifests]})
+        print_json({"packs": [{"folder": str(each.folder), "manifest": each.manifest} for each in packs]})
         return
-    for manifest in manifests:
-        if "cpu" in manifest:
-            click.echo(describe_cpu(out / manifest["pack"] / "cpu", manifest["cpu"]))
-        for chip in targets:
-            entry = manifest["chips"][chip.name]
-            click.echo(describe_chip(out / manifest["pack"] / chip.name, entry, figures=True))
+    from pipeline.check.report import describe_chip, describe_cpu
+
+    for pack in packs:
+        if "cpu" in pack.manifest:
+            click.echo(describe_cpu(pack.folder / "cpu", pack.manifest["cpu"]))
+        for chip in parse_chips(",".join(options["chips"])):
+            click.echo(
+                describe_chip(pack.folder / chip.name, pack.manifest["chips"][chip.name], figures=True)
+            )

@@ -2,14 +2,13 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import click
 
-from pipeline.chips import parse_chips
-from pipeline.cli.extras import require_extra, sdk_option
+from pipeline.cli.options import sdk_option
 from pipeline.cli.output import json_option, print_json, say
 from pipeline.errors import BadInput, CheckFailed
-from pipeline.files.atomic import write_file
 
 
 @click.command("check")
@@ -24,47 +23,23 @@ from pipeline.files.atomic import write_file
     help="Your own prompts, with a line of --- between two. Shows the replies with the pack and without it.",
 )
 @click.option(
-    "--report", "page", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page with plots."
+    "--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page with plots."
 )
 @sdk_option
 @json_option
-def command(
-    pack: Path,
-    source: str | None,
-    chips: str | None,
-    parts: str | None,
-    tokens: int | None,
-    text: Path | None,
-    page: Path | None,
-    sdk: Path | None,
-    as_json: bool,
-) -> None:
+def command(parts: str | None, as_json: bool, **options: Any) -> None:
     """Run a pack's real files on Qualcomm's emulator, against its CPU model.
 
     This takes minutes to hours; an estimate comes first.
     """
-    if page and not page.absolute().parent.is_dir():
-        raise BadInput(f"The folder of {page} does not exist. Create it, or choose another --report.")
-    require_extra()
-    from pipeline.check.command import Scope, check_pack
-    from pipeline.check.replies import read_prompts
-    from pipeline.check.report import describe_check
-    from pipeline.qnn.compiler import find_compiler
+    from pipeline import api
 
-    scope = Scope(
-        None if chips is None else parse_chips(chips),
-        _parse_parts(parts),
-        tokens,
-        read_prompts(text) if text else (),
-    )
-    report = check_pack(pack, source, scope, find_compiler(sdk), say)
-    if page:
-        from pipeline.check.page import render_page
-
-        write_file(page, render_page(report, describe_check(report)))
+    report = api.check(parts=_parse_parts(parts), progress=say, **options)
     if as_json:
         print_json(report)
     else:
+        from pipeline.check.report import describe_check
+
         click.echo(describe_check(report))
     if report["fault"]:
         raise CheckFailed(report["fault"])

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli.extras import require_extra
 from pipeline.cli.output import json_option, print_json, say
+from pipeline.extras import require_extra
 from pipeline.settings import LAYOUTS, STANDALONE
 
 

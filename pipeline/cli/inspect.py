@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli.extras import require_extra, sdk_option
+from pipeline.cli.options import sdk_option
 from pipeline.cli.output import json_option, print_json
 from pipeline.errors import CheckFailed
+from pipeline.extras import require_extra
 
 
 @click.command("inspect")

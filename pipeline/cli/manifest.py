@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli.extras import require_extra, sdk_option
+from pipeline.cli.options import sdk_option
 from pipeline.cli.output import json_option, print_json, say
+from pipeline.extras import require_extra
 
 
 @click.command("manifest")

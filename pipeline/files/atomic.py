@@ -7,7 +7,7 @@ import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -92,7 +92,10 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 
 def swap_in(draft: Path, target: Path) -> None:
-    """Put the folder `draft`, which lies in a scratch folder beside `target`, in its place in one step."""
+    """Put `draft`, which lies in a scratch folder beside `target`, in its place in one step.
+
+    What was there before lies at `draft` afterwards.
+    """
     if not target.exists():
         draft.rename(target)
         return
@@ -109,3 +112,61 @@ def swap_in(draft: Path, target: Path) -> None:
     old = target.rename(work / DISPLACED / target.name)
     draft.rename(target)
     old.rename(draft)
+
+
+def swap_all(draft: Path, folder: Path, names: Iterable[str]) -> None:
+    """Give `folder` these entries of `draft`, in order, and remove those that `draft` lacks.
+
+    Each changes in one step. On any failure, all are put back.
+    """
+
+    def swap(name: str) -> None:
+        new, old = draft / name, folder / name
+        if os.path.lexists(new):
+            swap_in(new, old)
+        else:
+            old.rename(new)
+
+    done: list[str] = []
+    try:
+        for name in names:
+            swap(name)
+            done.append(name)
+    except BaseException:
+        for name in reversed(done):
+            swap(name)
+        raise
+
+
+@contextmanager
+def own_folder(folder: Path) -> Iterator[None]:
+    """Lock a folder, making it if need be. One that was made and is still empty afterwards goes again."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        recover(folder)
+        try:
+            yield
+        finally:
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+def leaves(root: Path, folder: str) -> Iterator[str]:
+    """Files, links and empty folders. No link is followed."""
+    for path in sorted((root / folder).iterdir()):
+        if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
+            yield from leaves(root, f"{folder}{path.name}/")
+        else:
+            yield folder + path.name
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir()
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)

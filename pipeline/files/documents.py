@@ -1,4 +1,4 @@
-"""Read untrusted JSON, hold it to a schema, and write JSON the same way every time."""
+"""Read untrusted JSON, compare it with a schema, and write JSON the same way every time."""
 
 import json
 from collections import Counter
@@ -18,6 +18,13 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
     value = parse_value(data, name)
     if not isinstance(value, dict):
         raise BadInput(f"{name}: expected a JSON object. Restore the original file.")
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise BadInput(
+            f"{name}: it holds NaN, an infinite number or text that is not Unicode, which JSON does not "
+            "allow. Correct that value."
+        ) from None
     return value
 
 

@@ -64,3 +64,11 @@ def is_lfs_pointer(path: Path) -> bool:
     """Whether Git left a pointer in place of the file's content."""
     with path.open("rb") as file:
         return file.read(64).startswith(LFS_POINTER)
+
+
+def describe_bytes(path: str, content: bytes) -> FileEntry:
+    return {"path": path, "sha256": hashlib.sha256(content).hexdigest(), "size": len(content)}
+
+
+def total_size(files: Iterable[FileEntry]) -> int:
+    return sum(entry["size"] for entry in files)

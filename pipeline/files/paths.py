@@ -20,7 +20,7 @@ def is_safe_path(path: str) -> bool:
     return plain and all(step not in ("", ".", "..") for step in path.split("/"))
 
 
-def user_path(text: str | Path) -> Path:
+def user_path(text: str | os.PathLike[str]) -> Path:
     """With a leading ~ expanded. Path.expanduser raises for a name such as ~draft."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 

@@ -3,9 +3,8 @@
 import hashlib
 import logging
 import re
-import threading
+import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,23 +12,28 @@ from typing import TypeVar
 from urllib.parse import quote
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors, get_token, hf_hub_url, set_client_factory
-from huggingface_hub.utils._headers import build_hf_headers
-from huggingface_hub.utils._http import (
-    default_client_factory,
+from huggingface_hub import (
+    GitCommitInfo,
+    HfApi,
+    RepoFile,
+    constants,
+    errors,
+    get_token,
+    hf_hub_url,
     hf_raise_for_status,
-    http_backoff,
-    http_stream_backoff,
+    set_client_factory,
 )
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, http_backoff, http_stream_backoff
+
+# The client exports no factory, and its own holds the hook that honours HF_HUB_OFFLINE.
+from huggingface_hub.utils._http import default_client_factory
 
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError
 from pipeline.files.hashing import git_blob_id, sha256_file
+from pipeline.hub import transfer
 
 T = TypeVar("T")
 REPO_ID = re.compile(r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)
-DOWNLOAD_ATTEMPTS = 3
-
-_timeout = 60.0
 
 
 class NotOnHub(BadInput):
@@ -80,7 +84,7 @@ def resolve_revision(repo: str, revision: str | None) -> str:
         return commit
     found = []
     if re.fullmatch("[0-9a-f]{4,63}", name.lower()) and len(name) != 40:
-        history = ask(repo, lambda: HfApi().list_repo_commits(repo))
+        history = list_commits(repo, None)
         found = [each.commit_id for each in history if each.commit_id.startswith(name.lower())]
     if len(found) > 1:
         raise BadInput(f"{repo}@{name} is ambiguous: it begins {' and '.join(found)}. Give more digits.")
@@ -113,55 +117,68 @@ def matches(path: Path | bytes, remote: RemoteFile) -> bool | None:
     return git_blob_id(path, "sha1" if len(remote.blob_id) == 40 else "sha256") == remote.blob_id
 
 
-def stream_file(repo: str, commit: str, path: str, size: int) -> Iterator[bytes]:
+def stream_file(repo: str, commit: str, path: str, size: int, start: int = 0) -> Iterator[bytes]:
     """A file's bytes, from the Hub and never from a cache. A cut transfer resumes where it stopped."""
-    url, done, failures = hf_hub_url(repo, path, revision=commit), 0, 0
+
+    @contextmanager
+    def respond(headers: dict[str, str]) -> Iterator[httpx2.Response]:
+        url = hf_hub_url(repo, path, revision=commit)
+        with http_stream_backoff("GET", url, headers=build_hf_headers() | headers) as response:
+            hf_raise_for_status(response)
+            yield response
+
+    done = start
     with hub_errors(repo):
-        while done < size:
-            headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
-            headers |= {"Range": f"bytes={done}-"} if done else {}
-            before = done
-            with http_stream_backoff("GET", url, headers=headers) as response:
-                hf_raise_for_status(response)
-                position = done if response.status_code == 206 else 0
-                try:
-                    for chunk in response.iter_bytes():
-                        fresh = chunk[max(done - position, 0) :]
-                        position, done = position + len(chunk), done + len(fresh)
-                        if done > size:
-                            raise ValueError(f"{path} is longer than the {size} bytes listed")
-                        yield fresh
-                except httpx2.TransportError:
-                    pass
-            failures = 0 if done > before else failures + 1
-            if failures == DOWNLOAD_ATTEMPTS:
-                raise CouldNotFinish(
-                    f"{repo}: {path} keeps breaking off at byte {done} of {size}. Try again."
-                )
+        for chunk in transfer.stream(f"{repo}: {path}", respond, size, start) if start < size else ():
+            if (done := done + len(chunk)) > size:
+                break
+            yield chunk
+    if done != size:
+        raise CouldNotFinish(
+            f"{repo}: {path} arrived with another size than the {size} bytes listed. Try again."
+        )
 
 
-def set_timeout(seconds: float) -> None:
-    """How long one question may take, and how long a transfer may stand still."""
-    global _timeout
-    _timeout = seconds
-
-
-def ask(repo: str, question: Callable[[], T]) -> T:
-    """The answer to a small question, retries included, within the deadline."""
-    answer: Future[T] = Future()
-
-    def work() -> None:
+def list_commits(repo: str, revision: str | None) -> list[GitCommitInfo]:
+    """Newest first."""
+    for _ in range(transfer.DOWNLOAD_ATTEMPTS - 1):  # The client does not retry the first page.
         try:
-            with hub_errors(repo):
-                answer.set_result(question())
-        except BaseException as error:
-            answer.set_exception(error)
+            return ask(repo, lambda: HfApi().list_repo_commits(repo, revision=revision))
+        except Refused:
+            raise
+        except CouldNotFinish:
+            continue
+    return ask(repo, lambda: HfApi().list_repo_commits(repo, revision=revision))
 
-    # A daemon thread, because a trickling reply or a long Retry-After outlasts any socket time-out.
-    threading.Thread(target=work, daemon=True).start()
-    if not wait([answer], _timeout).done:
-        raise CouldNotFinish(f"{repo}: the Hub gave no answer within {_timeout:g} s. Try again later.")
-    return answer.result()
+
+def require_valid_card(repo: str, card: str) -> None:
+    """Ask the Hub whether it will take this README.md. The client itself asks only after the uploads."""
+
+    def validate() -> None:
+        url, question = f"{constants.ENDPOINT}/api/validate-yaml", {"content": card, "repoType": "model"}
+        response = http_backoff("POST", url, json=question, headers=build_hf_headers())
+        if response.status_code == 400:
+            reasons = "; ".join(str(each.get("message")) for each in response.json().get("errors", []))
+            raise BadInput(
+                f"{repo}: the Hub refuses the metadata of README.md ({_redact(reasons)}). Nothing was "
+                "changed. Correct the card, or the `license` of the recipe, and run again."
+            )
+        hf_raise_for_status(response)
+
+    try:
+        ask(repo, validate)
+    except NotOnHub as error:
+        raise CouldNotFinish(str(error)) from None
+
+
+def ask(repo: str, question: Callable[[], T], seconds: float | None = None) -> T:
+    """The answer to a small question, retries included, within the deadline."""
+
+    def worded() -> T:
+        with hub_errors(repo):
+            return question()
+
+    return transfer.within_deadline(f"{repo}: the Hub", worded, seconds)
 
 
 @contextmanager
@@ -222,9 +239,7 @@ def _explain_status(repo: str, error: errors.HfHubHTTPError) -> NpupackError:
 
 def _redact(text: str) -> str:
     """One line, without the token and without the signatures of upload and download addresses."""
-    text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
-    text = text.replace(token, "***") if (token := get_token()) else text
-    return " ".join(re.sub(r"Bearer \S+", "Bearer ***", text).split())[:300]
+    return transfer.without_secrets(text.replace(token, "***") if (token := get_token()) else text)
 
 
 def _redact_log(record: logging.LogRecord) -> bool:
@@ -234,7 +249,7 @@ def _redact_log(record: logging.LogRecord) -> bool:
 
 def _limit_request(request: httpx2.Request) -> None:
     """Set on each request, because several of the client's calls override the session's time-out."""
-    request.extensions["timeout"] = httpx2.Timeout(_timeout).as_dict()
+    request.extensions["timeout"] = httpx2.Timeout(transfer.timeout).as_dict()
 
 
 def _session() -> httpx2.Client:
@@ -244,4 +259,6 @@ def _session() -> httpx2.Client:
 
 
 set_client_factory(_session)
+if not (sys.stderr and sys.stderr.isatty()) and constants.HF_HUB_DISABLE_PROGRESS_BARS is None:
+    disable_progress_bars()
 logging.getLogger("huggingface_hub.utils._http").addFilter(_redact_log)

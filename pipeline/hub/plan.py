@@ -1,99 +1,173 @@
-"""One commit as a value, and the promises that every commit keeps to the phones in the field."""
+"""One release as a value: the files that change in a repository, and the packs that it then holds."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
-from pipeline.errors import BadInput, CouldNotFinish
-from pipeline.hub.client import matches
-from pipeline.hub.tree import HubTree
-from pipeline.pack.discover import Pack, find_packs
-from pipeline.pack.manifest import Manifest, differing_files, version_key
-from pipeline.pack.notices import NOTICES
+from pipeline.errors import BadInput, CouldNotFinish, suggest
+from pipeline.files.hashing import FileEntry, describe_bytes
+from pipeline.hub.remote import Served
+from pipeline.pack.diff import Diff
+from pipeline.pack.discover import Pack, find_packs, parse_pack
+from pipeline.pack.index import Index, NewerIndex, read_index
+from pipeline.pack.manifest import MANIFEST
+from pipeline.pack.signature import SIG, SigningKey
+from pipeline.pack.tree import INDEX, Tree
 
-
-@dataclass(frozen=True)
-class Options:
-    """What `publish` and `rollback` may do, and where."""
-
-    repo: str
-    branch: str = "main"
-    dry_run: bool = False
-    deep: bool = False
-    raise_runtime: bool = False
-    replace_foreign: bool = False
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Upload:
+class NewFile:
     """A file to send, and the hash that it had when it was audited."""
 
     content: Path | bytes
     size: int
     sha256: str
 
+    @classmethod
+    def of(cls, data: bytes) -> "NewFile":
+        return cls(data, len(data), describe_bytes("", data)["sha256"])
 
-@dataclass
+
+@dataclass(frozen=True)
+class ReleaseOptions:
+    """What a command that changes a repository may do, and where. docs/releasing.md explains each."""
+
+    repo: str
+    branch: str = "main"
+    dry_run: bool = False
+    deep: bool = False
+    raise_runtime: bool = False
+    change_settings: bool = False
+    replace_foreign: bool = False
+    message: str | None = None
+    key: SigningKey | None = None
+    resign: bool = False
+    unsign: bool = False
+    attach: Mapping[str, NewFile] = field(default_factory=dict)
+    detach: Collection[str] = ()
+
+
+class Stored(Served, Protocol):
+    """One state of a repository that npupack can write to."""
+
+    def holds(self, files: Mapping[str, NewFile]) -> dict[str, bool | None]:
+        """Whether each file is there already. None where the host gives no hash that could tell."""
+
+    def fingerprints(self, paths: Collection[str]) -> Mapping[str, object]:
+        """For each file that is there, a value that equals another state's if the content does."""
+
+
+@dataclass(frozen=True)
+class Signed:
+    """A document that comes with a signature from elsewhere, by the key with the fingerprint `key`."""
+
+    document: bytes
+    signature: bytes
+    key: str | None
+
+
 class Plan:
-    """The changes to `parent`. `copies` come from the commit `copy_from`; `packs` are audited afterwards."""
+    """The changes to `parent`, which holds the packs `before` and will hold those of `after`.
 
-    parent: HubTree
-    title: str
-    packs: list[str] = field(default_factory=list)
-    uploads: dict[str, Upload] = field(default_factory=dict)
-    copies: list[str] = field(default_factory=list)
-    copy_from: str | None = None
-    deletions: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    `copies` come from `origin`, and the packs named in `audited` are audited afterwards. The manifests of
+    the `vouched` packs take nothing from `parent`. `offered` has signatures by their documents' paths.
+    """
+
+    def __init__(self, parent: Stored, title: str, origin: Stored | None = None) -> None:
+        self.parent, self.title, self.origin = parent, title, origin
+        self.before = published_packs(parent)
+        self.after = dict(self.before)
+        self.uploads: dict[str, NewFile] = {}
+        self.copies: set[str] = set()
+        self.deletions: set[str] = set()
+        self.warnings: list[str] = []
+        self.audited: list[str] = []
+        self.vouched: set[str] = set()
+        self.offered: dict[str, Signed] = {}
+        self.index = published_index(parent, self.warnings)
+        self.attached = attached_files(self.index)
+        self.keeps_index = True
+        self.diff = Diff(parent.name, parent.name)
 
     @property
     def is_empty(self) -> bool:
         """Whether the repository is already as wanted."""
         return not (self.uploads or self.copies or self.deletions)
 
+    def send(self, files: Mapping[str, NewFile], listed: Collection[FileEntry] = ()) -> None:
+        """Upload those that the repository lacks. Where it gives no hash, what it has `listed` decides."""
+        known = {(entry["path"], entry["sha256"]) for entry in listed}
+        for path, is_there in self.parent.holds(files).items():
+            self.deletions.discard(path)
+            self.copies.discard(path)
+            if not (is_there or (is_there is None and (path, files[path].sha256) in known)):
+                self.uploads[path] = files[path]
+
     def write(self, files: Mapping[str, bytes]) -> None:
-        """Add those of these generated files that differ from the Hub's."""
-        for path, data in files.items():
-            if path not in self.parent.listing or not matches(data, self.parent.listing[path]):
-                self.uploads[path] = Upload(data, len(data), hashlib.sha256(data).hexdigest())
+        self.send({path: NewFile.of(data) for path, data in files.items()})
+
+    def copy(self, paths: Collection[str]) -> None:
+        """Take those of the origin's files that differ from the repository's."""
+        assert self.origin is not None
+        ours, theirs = self.parent.fingerprints(paths), self.origin.fingerprints(paths)
+        self.copies |= {path for path in theirs if ours.get(path) != theirs[path]}
+
+    def set_manifest(self, name: str, data: bytes) -> None:
+        self.write({f"{name}/{MANIFEST}": data})
+        self.after[name] = parse_pack(data, f"{name}/")
+        self.audited.append(name)
+
+    def remove_pack(self, name: str) -> None:
+        self.deletions |= set(self.parent.files(f"{name}/"))
+        self.after.pop(name, None)
 
 
-def published_packs(tree: HubTree) -> dict[str, Pack]:
-    """The packs of a commit, by folder name. A manifest that did not arrive is never taken as absent."""
-    packs = find_packs(tree)
+def published_packs(tree: Tree) -> dict[str, Pack]:
+    """The packs of a repository, by folder name. A manifest that did not arrive is never taken as absent."""
+    return {pack.name: pack for pack in require_arrived(find_packs(tree)) if pack.folder}
+
+
+def require_arrived(packs: list[Pack]) -> list[Pack]:
     for pack in packs:
         if pack.problem and pack.problem.level == "unchecked":
             raise CouldNotFinish(pack.problem.found)
-    return {pack.name: pack for pack in packs if pack.folder}
+    return packs
 
 
-def published_notices(tree: HubTree) -> dict[str, bytes]:
-    """The notices of a commit."""
-    return {name: tree.read(name) for name in NOTICES if name in tree.listing}
-
-
-def protect_phones(old: Manifest, new: Manifest, options: Options) -> None:
-    """Refuse a change after which a phone that loads the pack today could not."""
-    pack = f"{old['pack']} in {options.repo}"
-    if changed := differing_files(old["pairs_with"]["files"], new["pairs_with"]["files"]):
+def require_names(names: Collection[str], packs: Collection[str], place: str, advice: str = "") -> None:
+    for name in (name for name in names if name not in packs):
         raise BadInput(
-            f"{pack} pairs with another download (differences: {', '.join(changed)}), and phones rely on "
-            "that. A published pack's paired hashes never change: give the new download a new pack name."
+            f"{place} has no pack {name!r}. {suggest(name, packs) if packs else ''} {advice}".strip()
         )
-    rises = []
-    for chip, entry in new["chips"].items():
-        if before := old["chips"].get(chip):
-            rises.append((f"min_runtime of {chip}", before["min_runtime"], entry["min_runtime"]))
-            rises.append((f"min_mnn of {chip}", before["min_mnn"], entry["min_mnn"]))
-        else:
-            promised = [old["target_runtime"], *(each["min_runtime"] for each in old["chips"].values())]
-            rises.append((f"min_runtime, with {chip},", max(promised, key=version_key), entry["min_runtime"]))
-    risen = [
-        f"{what} from {low} to {high}" for what, low, high in rises if version_key(high) > version_key(low)
-    ]
-    if risen and not options.raise_runtime:
-        raise BadInput(
-            f"{pack}: this would raise {' and '.join(risen)}, so apps with the older runtime could no longer "
-            "load it. Use a build for the older runtime, or pass --raise-runtime."
-        )
+
+
+def published_index(tree: Tree, warnings: list[str]) -> Index | None:
+    """A damaged index counts as none, since a release writes it anew."""
+    try:
+        return read_index(tree)
+    except NewerIndex:
+        raise
+    except BadInput:
+        warnings.append(f"{INDEX} of {tree.name} is damaged, so its list of attached files is lost.")
+        return None
+
+
+def attached_files(index: Index | None) -> dict[str, FileEntry]:
+    return {entry["path"]: entry for entry in index["files"]} if index else {}
+
+
+def signatures_of(tree: Tree, index: Index | None, packs: Collection[Pack]) -> dict[str, Signed]:
+    """The signatures that a tree has for its index and these packs, by the documents' paths in a
+    repository.
+    """
+    documents = {f"{pack.name}/{MANIFEST}": pack.folder + MANIFEST for pack in packs if pack.manifest}
+    documents |= {INDEX: INDEX} if index else {}
+    tree.prefetch([path + SIG for path in documents.values()])
+    return {
+        name: Signed(tree.read(path), tree.read(path + SIG), index["key"] if index else None)
+        for name, path in documents.items()
+        if tree.size(path + SIG) is not None
+    }

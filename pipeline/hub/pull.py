@@ -1,141 +1,234 @@
-"""Find the pack that fits a download, fetch one chip of it, verify it, and move it into place."""
+"""Find the pack that fits a source, fetch one chip of it, verify it, and move it into place."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from pipeline.chips import Chip
 from pipeline.errors import BadInput, CheckFailed, CouldNotFinish, suggest
-from pipeline.files.hashing import FileEntry
+from pipeline.files.hashing import FileEntry, total_size
 from pipeline.files.paths import is_safe_path
-from pipeline.hub.client import resolve_revision
-from pipeline.hub.plan import published_packs
-from pipeline.hub.tree import HubTree
+from pipeline.hub.download import download
+from pipeline.hub.plan import Say, published_index, require_arrived
+from pipeline.hub.remote import Served
 from pipeline.pack.audit import audit_foreign
-from pipeline.pack.discover import Pack, chip_folders
-from pipeline.pack.findings import Finding
+from pipeline.pack.completeness import omissions
+from pipeline.pack.discover import Pack, chip_folders, find_packs, pack_names, read_pack
+from pipeline.pack.findings import MIRROR, WEAKER, Finding
+from pipeline.pack.index import Index, audit_index
 from pipeline.pack.install import install
-from pipeline.pack.manifest import CPU
-from pipeline.pack.pairing import Download
-from pipeline.pack.tree import compare
-from pipeline.wording import format_size
+from pipeline.pack.manifest import CPU, DEFAULT_VARIANT, MANIFEST, variant_of
+from pipeline.pack.pairing import SourceOnDisk
+from pipeline.pack.receipt import Receipt, placed_entries
+from pipeline.pack.runtime_config import DRIVER
+from pipeline.pack.signature import SIG, PublicKey
+from pipeline.pack.tree import compare, label
+from pipeline.wording import format_size, printable
+
+
+@dataclass(frozen=True)
+class Wish:
+    """Which pack to take. `variant` has the `layout` and the `scheme`, where they were named."""
+
+    chip: str
+    source: Path | None = None
+    pack: str | None = None
+    variant: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Pulled:
-    """What `folder` now holds. `fetched` is empty if it was up to date."""
+    """What `folder` now holds. `fetched` is empty if it was up to date. `key` verified its signature."""
 
     repo: str
-    commit: str
+    commit: str | None
     pack: str
     chip: str
     folder: str
     check: str
     min_runtime: str | None
+    layout: str | None
+    scheme: str | None
+    key: str | None
     fetched: list[str]
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def as_text(self) -> str:
+        state = "is now" if self.fetched else "is already"
+        proof = f"verified and signed by the key {self.key[:16]}" if self.key else "verified"
+        needs = f"It needs QAIRT {self.min_runtime} or newer." if self.min_runtime else f"It has {WEAKER}."
+        line = f"{self.pack} for {self.chip} {state} in {self.folder}, {proof}. {needs}"
+        return "\n".join(map(printable, [line, *self.notes]))
 
 
 def pull(
-    repo: str,
-    revision: str | None,
-    chip: Chip,
-    source: Path,
-    say: Callable[[str], None],
-    *,
-    name: str | None = None,
-    out: Path | None = None,
-    replace_foreign: bool = False,
+    tree: Served, wish: Wish, say: Say, *, key: PublicKey | None, out: Path | None, replace_foreign: bool
 ) -> Pulled:
-    """Put the chip's files beside the MNN model: the download itself, or the pack's own `cpu/` model."""
-    download = Download(source)
-    tree = HubTree(repo, resolve_revision(repo, revision))
-    pack = _choose(tree, download, chip.name, name)
-    entries = _entries(tree, pack, chip.name)
+    """Put the chip's files beside the CPU model: the download itself, or the pack's own `cpu/` model."""
+    source, chip = SourceOnDisk(wish.source) if wish.source else None, wish.chip
+    index = published_index(tree, [])
+    pack = _choose(tree, index, source, wish)
+    signature = _verified_signature(tree, index, pack, key)
+    places = _places(tree, pack, chip)
+    home = source.tree.root if source else Path()
     has_model = bool(pack.manifest and CPU in pack.manifest)
-    folder = out or (download.tree.root / pack.name if has_model else download.tree.root)
-    # In the model's folder a file loses its first two steps: the pack, and the chip or cpu.
-    places = {entry["path"].split("/", 2)[2]: entry for entry in entries}
-    if len(places) < len(entries):
-        raise BadInput(
-            f"{repo}: {pack.name} has the same file name in {CPU}/ and {chip.name}/. Build it again."
-        )
+    folder = out or (home / pack.name if has_model else home)
     fetched: list[str] = []
 
     def fetch(targets: dict[str, Path]) -> None:
-        wanted = [places[place] for place in targets]
-        size = format_size(sum(entry["size"] for entry in wanted))
-        say(f"Fetching {len(wanted)} files ({size}) of {pack.name}.")
-        found = tree.download({places[place]["path"]: path for place, path in targets.items()})
-        wrong = [entry for entry in wanted if found[entry["path"]] != entry["sha256"]]
-        _require(tree, [Finding("fault", "sha256", e["path"], e["sha256"], found[e["path"]]) for e in wrong])
+        size = format_size(total_size(places[place] for place in targets))
+        say(f"Fetching {len(targets)} files ({size}) of {pack.name}.")
+        _require(tree, download(tree, {path: places[place] for place, path in targets.items()}, folder))
+        if pack.manifest:
+            _require(tree, list(omissions(pack, chip, targets.get(DRIVER, folder / DRIVER))))
         fetched.extend(sorted(targets))
 
-    paired = pack.manifest["pairs_with"]["files"] if pack.manifest else []
-    protected = {download.tree.root / entry["path"] for entry in paired} | {source}
+    paired = pack.manifest["pairs_with"]["files"] if pack.manifest and source else []
+    protected = {home / entry["path"] for entry in paired} | ({wish.source} if wish.source else set())
+    beside = bool(source and not has_model and folder.resolve() == home.resolve())
     hashes = {place: entry["sha256"] for place, entry in places.items()}
-    install(folder, hashes, fetch, protected=protected, replace_foreign=replace_foreign)
-    runtime = pack.manifest["chips"][chip.name]["min_runtime"] if pack.manifest else None
-    check = "full" if pack.manifest else "weaker"
-    return Pulled(repo, tree.commit, pack.name, chip.name, str(folder), check, runtime, fetched)
+    install(
+        folder,
+        Receipt(hashes, chip, pack.data, signature, beside),
+        fetch,
+        protected=protected,
+        replace_foreign=replace_foreign,
+    )
+    entry = pack.manifest["chips"][chip] if pack.manifest else None
+    variant = variant_of(entry) if entry else {}
+    return Pulled(
+        tree.name, tree.commit, pack.name, chip, str(folder), "full" if entry else "weaker",
+        entry["min_runtime"] if entry else None, variant.get("layout"), variant.get("scheme"),
+        key.fingerprint if key else None, fetched,
+        [source.notes[pack.name]] if source and pack.name in source.notes else [],
+    )  # fmt: skip
 
 
-def _choose(tree: HubTree, download: Download, chip: str, name: str | None) -> Pack:
-    packs = published_packs(tree)
-    if not packs:
-        raise BadInput(f"{tree.repo} holds no pack. Check the repository's name.")
-    if name and name not in packs:
-        raise BadInput(f"{tree.repo} has no pack {name!r}. {suggest(name, packs)}")
-    candidates = [packs[name]] if name else list(packs.values())
-    differences = download.differences(candidates)
-    fitting = [packs[each] for each, findings in differences.items() if not findings]
-    if not fitting:
-        nearest = next(iter(differences), None)
-        findings = differences.get(nearest or "", []) + [pack.problem for pack in candidates if pack.problem]
-        pairing = manifest["pairs_with"] if nearest and (manifest := packs[nearest].manifest) else None
-        advice = f" The nearest is {nearest}." if nearest else ""
-        advice += (
-            f" It fits {pairing['repo']}@{pairing['revision']}." if pairing and pairing["revision"] else ""
+def _candidates(
+    tree: Served, index: Index | None, source: SourceOnDisk | None, name: str | None
+) -> list[Pack]:
+    """The packs whose manifests are worth reading. The index rules out most, unless it rules out all."""
+    if not (names := pack_names(tree)) or chip_folders(tree, ""):
+        packs = find_packs(tree)
+        names = [pack.name for pack in packs]
+    else:
+        listed = index["packs"] if index and source and not name else []
+        others = {each["name"] for each in listed if source and not source.has(each["pairs_with"]["files"])}
+        chosen = [each for each in names if each == name or not (name or each in others)] or (
+            [] if name else names
         )
-        listed = "\n".join(finding.as_text() for finding in findings)
-        raise CheckFailed(f"No pack of {tree.repo} fits this download.{advice}\n{listed}")
+        tree.prefetch([f"{each}/{MANIFEST}" for each in chosen])
+        packs = [read_pack(tree, f"{each}/") for each in chosen]
+    if not names:
+        raise BadInput(f"{tree.name} holds no pack. Check the repository's name.")
+    if name and name not in names:
+        raise BadInput(f"{tree.name} has no pack {name!r}. {suggest(name, names)}")
+    return require_arrived(packs)
+
+
+def _choose(tree: Served, index: Index | None, source: SourceOnDisk | None, wish: Wish) -> Pack:
+    candidates = _candidates(tree, index, source, wish.pack)
+    # A pack that cannot be read, or that the index does not describe, may be the one that is wanted.
+    if index and tree.is_mirror:
+        absent = [pack.problem for pack in candidates if pack.problem and pack.problem.kind == "missing"]
+        _require(tree, absent + audit_index(tree, candidates, None, whole=False))
+    fitting = _fitting(tree, candidates, source)
     chips = {
         p.name: list(p.manifest["chips"]) if p.manifest else chip_folders(tree, p.folder) for p in fitting
     }
-    usable = [pack for pack in fitting if chip in chips[pack.name]]
-    usable = [pack for pack in usable if pack.manifest] or usable
-    if not usable:
+    if not (usable := [pack for pack in fitting if wish.chip in chips[pack.name]]):
         offered = "; ".join(f"{each} has {', '.join(sorted(names))}" for each, names in chips.items())
-        raise BadInput(f"No pack that fits this download has {chip} ({offered}). `npupack build` makes one.")
-    if len(usable) > 1:
         raise BadInput(
-            f"Several packs fit: {', '.join(pack.name for pack in usable)}. Choose one with --pack."
+            f"No pack that fits this download has {wish.chip} ({offered}). `npupack build` makes one."
         )
-    return usable[0]
+    usable = [pack for pack in usable if pack.manifest] or usable
+    variants = {
+        p.name: variant_of(p.manifest["chips"][wish.chip]) if p.manifest else DEFAULT_VARIANT for p in usable
+    }
+    wanted = [pack for pack in usable if wish.variant.items() <= variants[pack.name].items()]
+    # What was not named is the default if there is such a pack, as it is in a build.
+    exact = [pack for pack in wanted if variants[pack.name] == {**DEFAULT_VARIANT, **wish.variant}]
+    if len(chosen := exact or wanted) != 1:
+        offered = ", ".join(
+            f"{pack.name} ({', '.join(variants[pack.name].values())})" for pack in chosen or usable
+        )
+        if chosen:
+            raise BadInput(f"Several packs fit: {offered}. Choose one with --pack, --layout or --scheme.")
+        asked = " and ".join(f"the {key} {value}" for key, value in wish.variant.items())
+        raise BadInput(f"No pack that fits this download has {asked}. These fit: {offered}.")
+    return chosen[0]
 
 
-def _entries(tree: HubTree, pack: Pack, chip: str) -> list[FileEntry]:
-    """The files to fetch. What the listing already shows to be wrong is refused before any is fetched."""
-    tops = (f"{pack.folder}{chip}/", f"{pack.folder}{CPU}/")
+def _fitting(tree: Served, candidates: list[Pack], source: SourceOnDisk | None) -> list[Pack]:
+    problems = [pack.problem for pack in candidates if pack.problem]
+    if not source:
+        if whole := [pack for pack in candidates if pack.manifest and CPU in pack.manifest]:
+            return whole
+        _require(tree, problems)
+        raise BadInput(
+            "Name the download with --source. Only a pack that carries its own CPU model needs none."
+        )
+    packs, differences = {pack.name: pack for pack in candidates}, source.differences(tree, candidates)
+    if fitting := [packs[each] for each, findings in differences.items() if not findings]:
+        return fitting
+    nearest = next(iter(differences), None)
+    pairing = manifest["pairs_with"] if nearest and (manifest := packs[nearest].manifest) else None
+    advice = f" The nearest is {nearest}." if nearest else ""
+    advice += f" It fits {pairing['repo']}@{pairing['revision']}." if pairing and pairing["revision"] else ""
+    listed = "\n".join(finding.as_text() for finding in differences.get(nearest or "", []) + problems)
+    raise CheckFailed(f"No pack of {tree.name} fits this download.{advice}\n{listed}")
+
+
+def _verified_signature(tree: Served, index: Index | None, pack: Pack, key: PublicKey | None) -> bytes | None:
+    """The manifest's signature, for later audits of the folder.
+
+    With a key, it and the index's must be good.
+    """
+    path = pack.folder + MANIFEST
+    if key:
+        of_index = audit_index(tree, [pack], key, whole=False) if pack.folder else []
+        _require(tree, of_index + key.findings(tree, path, pack.data))
+    with suppress(BadInput, CouldNotFinish):
+        if (key or not index or index["key"]) and tree.size(path + SIG):
+            return tree.read(path + SIG)
+    return None
+
+
+def _places(tree: Served, pack: Pack, chip: str) -> dict[str, FileEntry]:
+    """The files to fetch, by their paths in the model's folder.
+
+    What is known to be wrong is refused first.
+    """
     if pack.manifest:
-        entries = [entry for entry in pack.entries() if entry["path"].startswith(tops)]
+        places = placed_entries(pack, chip)
         suspect = [
             entry
-            for entry in entries
-            if not (remote := tree.listing.get(entry["path"]))
-            or remote.size != entry["size"]
-            or remote.sha256 not in (None, entry["sha256"])
+            for entry in places.values()
+            if tree.size(entry["path"]) != entry["size"]
+            or tree.listed_hash(entry["path"]) not in (None, entry["sha256"])
         ]
-        _require(tree, compare(tree, suspect))
-        return entries
-    paths = [path for path in tree.files(tops[0]) if is_safe_path(path)]
-    tree.deep = any(tree.listing[path].large and not tree.listing[path].sha256 for path in paths)
+        _require(tree, [*compare(tree, suspect), *omissions(pack, chip, None)])
+        return places
+    top = f"{pack.folder}{chip}/"
+    paths = [path for path in tree.files(top) if is_safe_path(path)]
+    tree.hash_by_reading(paths)
     _require(tree, list(audit_foreign(tree, pack, [chip], paths)))
     hashes = tree.hashes(paths)
-    return [{"path": path, "sha256": str(hashes[path]), "size": tree.listing[path].size} for path in paths]
+    return {
+        p.removeprefix(top): {"path": p, "sha256": str(hashes[p]), "size": tree.size(p) or 0} for p in paths
+    }
 
 
-def _require(tree: HubTree, findings: list[Finding]) -> None:
+def _require(tree: Served, findings: list[Finding]) -> None:
     if findings:
-        failure = CheckFailed if any(each.level == "fault" for each in findings) else CouldNotFinish
-        listed = "\n".join(finding.as_text() for finding in findings)
-        raise failure(f"{tree.repo}@{tree.commit} could not be verified, so nothing was changed.\n{listed}")
+        faults = {each.kind for each in findings if each.level != "unchecked"}
+        lines = [f"{label(tree)} could not be verified, so nothing was changed."]
+        lines += [finding.as_text() for finding in findings]
+        lines += (
+            [MIRROR] if "stale" in faults or (tree.is_mirror and faults - {"signature", "layout"}) else []
+        )
+        raise (CheckFailed if faults else CouldNotFinish)("\n".join(lines))

@@ -1,180 +1,177 @@
-"""Make a plan one commit, guarded by its parent, and audit what the Hub then holds."""
+"""Carry out a plan on any kind of repository, audit the result, and report."""
 
-import random
 from collections.abc import Callable
-from dataclasses import dataclass
-from time import sleep
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from huggingface_hub import CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi
-from huggingface_hub._commit_api import CommitOperation
-
-from pipeline.errors import BadInput, CouldNotFinish, NpupackError
-from pipeline.hub.audit import unreachable
-from pipeline.hub.client import NotOnHub, Refused, ask, hub_errors, resolve_revision
-from pipeline.hub.plan import Options, Plan
-from pipeline.hub.tree import HubTree
+from pipeline.errors import NpupackError
+from pipeline.hub.plan import Plan, ReleaseOptions, Say, Stored
+from pipeline.hub.seal import seal
 from pipeline.pack.audit import audit_tree
+from pipeline.pack.card import require_valid_metadata
+from pipeline.pack.diff import Diff
 from pipeline.pack.discover import read_pack
-from pipeline.pack.findings import Report
+from pipeline.pack.findings import AuditReport, unreachable
+from pipeline.pack.manifest import MANIFEST
+from pipeline.pack.notices import CARD, NOTICES, render_notices
+from pipeline.pack.signature import SIG
+from pipeline.pack.tree import INDEX, Tree
 from pipeline.wording import format_size, printable
 
-MAX_RACES = 20
-MAX_FAILURES = 5
+MakePlan = Callable[[Stored], Plan]
+SYNC_ORDER = (
+    "To mirror it, upload in this order, so that nothing names a file that has not arrived:",
+    "  1. everything but the manifests and the index",
+    f"  2. each {MANIFEST} and its {SIG}",
+    f"  3. {INDEX} and its {SIG}",
+    "Then delete on the mirror what the folder no longer has, and run `npupack audit` on its address.",
+)
 
 
-@dataclass
+class Store(Protocol):
+    """A repository that npupack writes to. `address` is what the model card tells people to pull from."""
+
+    options: ReleaseOptions
+    address: str
+
+    def open(self, revision: str | None) -> Stored:
+        """Another state of the repository, or with None the present one."""
+
+    def branch_point(self, head: Stored, branch: Stored) -> Stored | None:
+        """The last state that the two have in common, if that is known."""
+
+    def apply(self, make_plan: MakePlan, say: Say) -> tuple[Plan, str | None]:
+        """Plan against the present state and, unless it is a dry run, change it. Returns the new commit."""
+
+
+@dataclass(frozen=True)
 class Release:
-    """What happened. `commit` is the branch's head afterwards, and None in a dry run."""
+    """What `publish`, `rollback`, `promote` or `unpublish` did, or in a dry run would do.
 
-    options: Options
-    plan: Plan
-    commit: str | None = None
-    audit: Report | None = None
+    `commit` is the branch's head afterwards. A folder has no branch and no commits. `uploads` are in the
+    order in which a mirror should get them.
+    """
+
+    repo: str
+    branch: str | None
+    dry_run: bool
+    parent: str | None
+    commit: str | None
+    diff: Diff
+    uploads: dict[str, int] = field(default_factory=dict)
+    restores: list[str] = field(default_factory=list)
+    deletions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    audit: AuditReport | None = None
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.uploads or self.restores or self.deletions)
+
+    @property
+    def exit_status(self) -> int:
+        """That of the audit of the result."""
+        return self.audit.exit_status if self.audit else 0
 
     def as_json(self) -> dict[str, Any]:
         """The outcome for scripts."""
         return {
-            "repo": self.options.repo,
-            "branch": self.options.branch,
-            "dry_run": self.options.dry_run,
-            "changed": not self.plan.is_empty,
-            "parent": self.plan.parent.commit,
-            "commit": self.commit,
-            "uploads": [
-                {"path": path, "size": each.size} for path, each in sorted(self.plan.uploads.items())
-            ],
-            "restores": sorted(self.plan.copies),
-            "deletions": sorted(self.plan.deletions),
-            "warnings": self.plan.warnings,
+            **vars(self),
+            "changed": self.changed,
+            "uploads": [{"path": path, "size": size} for path, size in self.uploads.items()],
+            "diff": self.diff.as_json(),
             "audit": self.audit.as_json() if self.audit else None,
         }
 
     def as_text(self) -> str:
-        """The outcome for people."""
-        plan, place = self.plan, f"{self.options.repo}@{self.options.branch}"
-        lines = [f"upload   {path} ({format_size(each.size)})" for path, each in sorted(plan.uploads.items())]
-        lines += [f"restore  {path}" for path in sorted(plan.copies)]
-        lines += [f"delete   {path}" for path in sorted(plan.deletions)]
-        lines += [f"WARNING {warning}" for warning in plan.warnings]
-        if plan.is_empty:
-            lines.append(f"Nothing to change: {place} is up to date at {plan.parent.commit}.")
+        """The outcome for people. Only a dry run lists every file."""
+        place = f"{self.repo}@{self.branch}" if self.branch else self.repo
+        lines = self.diff.as_text().splitlines() if self.changed else []
+        if self.dry_run:
+            lines += [f"upload   {path} ({format_size(size)})" for path, size in self.uploads.items()]
+            lines += [f"restore  {path}" for path in self.restores]
+        lines += [f"delete   {path}" for path in self.deletions]
+        lines += [f"WARNING {warning}" for warning in self.warnings]
+        at = f" at {self.parent}" if self.parent else ""
+        if not self.changed:
+            lines.append(f"Nothing to change: {place} is up to date{at}.")
+        elif self.dry_run:
+            lines.append(f"Dry run: {place} stays{at or ' as it is'}.")
         elif self.commit:
-            lines.append(
-                f"Committed {self.commit} to {place}. The release before it is {plan.parent.commit}."
-            )
+            lines.append(f"Committed {self.commit} to {place}. The release before it is {self.parent}.")
         else:
-            lines.append(f"Dry run: {place} stays at {plan.parent.commit}.")
+            lines += [f"Wrote the release to {place}.", *SYNC_ORDER]
         return "\n".join([*map(printable, lines), *([self.audit.as_text()] if self.audit else [])])
 
 
-def release(options: Options, make_plan: Callable[[HubTree], Plan], say: Callable[[str], None]) -> Release:
-    """Plan against the branch's head and commit. After any failed commit, look again before trying again."""
-    head, exists = _head(options)
-    plan = make_plan(HubTree(options.repo, head, deep=options.deep))
-    if options.dry_run:
-        return Release(options, plan)
-    if not exists:
-        ask(
-            options.repo,
-            lambda: HfApi().create_branch(options.repo, branch=options.branch, revision=head, exist_ok=True),
-        )
-    races = failures = 0
-    while not plan.is_empty:
-        operations = _upload(plan, options, say)
-        try:
-            head = _commit(plan, operations, options)
-            break
-        except Refused:
-            raise
-        except (CouldNotFinish, NotOnHub) as error:
-            failure = error
-        sleep(random.uniform(0.5, 1) * 2**failures)
-        tree = _look_again(options, failure)
-        head = tree.commit
-        if head == plan.parent.commit:
-            failures += 1
-            say(f"The commit did not go through. {failure}")
-        else:
-            races += 1
-            replanned = make_plan(tree)
-            if replanned.is_empty:
-                say("The commit's reply was lost or refused, and the branch holds the release.")
-                break
-            say(f"Someone else committed to {options.branch} first; merging again.")
-            plan = replanned
-        if failures == MAX_FAILURES or races == MAX_RACES:
-            raise CouldNotFinish(f"{failure} The release is not on {options.branch}; running again is safe.")
-    return Release(options, plan, head, _audit(plan, head, options))
+def release(store: Store, make_plan: MakePlan, say: Say) -> Release:
+    """`make_plan` settles the packs and the notices. It is called again if someone else commits first."""
+    options = store.options
+
+    def sealed(tree: Stored) -> Plan:
+        plan = seal(make_plan(tree), options)
+        if CARD in plan.uploads and isinstance(card := plan.uploads[CARD].content, bytes):
+            require_valid_metadata(card, options.repo)
+        return plan
+
+    plan, commit = store.apply(sealed, say)
+    return Release(
+        options.repo,
+        options.branch if plan.parent.commit else None,
+        options.dry_run,
+        plan.parent.commit,
+        commit,
+        plan.diff,
+        {path: plan.uploads[path].size for path in sorted(plan.uploads, key=sync_rank)},
+        sorted(plan.copies, key=sync_rank),
+        sorted(plan.deletions),
+        plan.warnings,
+        None if options.dry_run else _audit(store, plan, commit),
+    )
 
 
-def _head(options: Options) -> tuple[str, bool]:
-    """The commit to build on, and whether the branch exists. A new branch starts from main."""
-    try:
-        return resolve_revision(options.repo, options.branch), True
-    except NotOnHub:
-        try:
-            return resolve_revision(options.repo, None), False
-        except NotOnHub as error:
-            raise NotOnHub(f"{error} If it is new, first run `hf repos create {options.repo}`.") from None
+def sync_rank(path: str) -> tuple[int, str]:
+    """Files come before the manifests that name them, and those before the index."""
+    name = path.removesuffix(SIG)
+    return 2 if name == INDEX else 1 if name.endswith(f"/{MANIFEST}") else 0, path
 
 
-def _look_again(options: Options, failure: NpupackError) -> HubTree:
-    try:
-        return HubTree(options.repo, resolve_revision(options.repo, options.branch), deep=options.deep)
-    except NpupackError:
-        raise CouldNotFinish(
-            f"{failure} Whether the commit went through is unknown: {options.branch} holds the old "
-            "release or the new one, whole, and running again is safe."
-        ) from None
+def published_notices(tree: Tree) -> dict[str, bytes]:
+    tree.prefetch(NOTICES)
+    return {name: tree.read(name) for name in NOTICES if tree.size(name) is not None}
 
 
-def _upload(plan: Plan, options: Options, say: Callable[[str], None]) -> list[CommitOperation]:
-    """Send the large files, which nobody sees until a commit names them."""
-    if plan.uploads:
-        size = format_size(sum(upload.size for upload in plan.uploads.values()))
-        say(f"Sending {len(plan.uploads)} files ({size}) to {options.repo}.")
-    with hub_errors(options.repo):
-        additions = [CommitOperationAdd(path, upload.content) for path, upload in plan.uploads.items()]
-        HfApi().preupload_lfs_files(options.repo, additions, revision=options.branch, free_memory=False)
-    if ignored := [addition.path_in_repo for addition in additions if addition._should_ignore]:
-        raise BadInput(
-            f"The .gitignore of {options.repo} would drop {', '.join(ignored)} from the commit. "
-            "Nothing was committed. Remove that rule and run again."
-        )
-    for addition, upload in zip(additions, plan.uploads.values(), strict=True):
-        if addition.upload_info.sha256.hex() != upload.sha256:
-            raise BadInput(f"{upload.content!s} changed after its audit. Let the build finish and run again.")
-    return [
-        *additions,
-        *(CommitOperationCopy(path, path, src_revision=plan.copy_from) for path in plan.copies),
-        *(CommitOperationDelete(path, is_folder=False) for path in plan.deletions),
+def update_notices(plan: Plan, store: Store, card: bytes | None = None) -> None:
+    """Make the notices describe the packs that the repository will hold. `card` is for one that has none."""
+    manifests = [pack.manifest for pack in plan.after.values() if pack.manifest]
+    old = ({CARD: card} if card else {}) | published_notices(plan.parent)
+    others, replace = len(manifests) < len(plan.after), store.options.replace_foreign
+    notices = render_notices(manifests, old, other_packs=others, replace_foreign=replace, repo=store.address)
+    plan.write({name: data for name, data in notices.items() if data})
+    plan.deletions |= {name for name, data in notices.items() if old.get(name) and not data}
+    plan.warnings += [
+        f"{name} is hand-written and stays as it is, so it may not cover these packs. See --replace-foreign."
+        for name in NOTICES
+        if manifests and name not in notices
+    ]
+    plan.warnings += [
+        f"The index and the notices leave out {name}, whose manifest cannot be read: {pack.problem.found}"
+        for name, pack in plan.after.items()
+        if pack.problem
     ]
 
 
-def _commit(plan: Plan, operations: list[CommitOperation], options: Options) -> str:
-    with hub_errors(options.repo):
-        return (
-            HfApi()
-            .create_commit(
-                options.repo,
-                operations,
-                commit_message=plan.title,
-                revision=options.branch,
-                parent_commit=plan.parent.commit,
-            )
-            .oid
-        )
-
-
-def _audit(plan: Plan, commit: str, options: Options) -> Report | None:
-    """The packs of this release, as the Hub lists them. None if it only removed packs."""
-    if not plan.packs:
+def _audit(store: Store, plan: Plan, commit: str | None) -> AuditReport | None:
+    """The packs of this release and the index, as the repository has them. None if it only removed packs."""
+    if not plan.audited:
         return None
+    key = store.options.key
     try:
-        tree = plan.parent if plan.is_empty else HubTree(options.repo, commit, deep=options.deep)
-        report = audit_tree(tree, [read_pack(tree, f"{name}/") for name in plan.packs], options.repo)
+        tree = plan.parent if plan.is_empty else store.open(commit)
+        tree.prefetch([f"{name}/{MANIFEST}" for name in plan.audited])
+        packs = [read_pack(tree, f"{name}/") for name in plan.audited]
+        report = audit_tree(tree, packs, whole=False, key=key.public if key else None)
     except NpupackError as error:
-        report = unreachable(options.repo, error)
+        report = unreachable(store.options.repo, error)
     report.commit = commit
     return report

@@ -1,21 +1,39 @@
 """Put new chips into a pack folder. The folder and its manifest change in one step, or not at all."""
 
-import hashlib
-import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pipeline.errors import BadInput
-from pipeline.files.atomic import kept_folder, locked, recover, scratch, swap_in
+from pipeline.files.atomic import (
+    kept_folder,
+    leaves,
+    link_or_copy,
+    locked,
+    recover,
+    scratch,
+    swap_in,
+    write_file,
+)
 from pipeline.files.cores import usable_cores
-from pipeline.files.hashing import FileEntry, sha256_file
+from pipeline.files.hashing import sha256_file
 from pipeline.files.paths import is_clutter
 from pipeline.pack.discover import read_pack
-from pipeline.pack.manifest import CPU, MANIFEST, Manifest, dump_manifest, folders, merge
-from pipeline.pack.notices import write_notices
+from pipeline.pack.manifest import (
+    CPU,
+    MANIFEST,
+    ChipEntry,
+    Manifest,
+    dump_manifest,
+    folders,
+    merge,
+    read_manifest,
+)
+from pipeline.pack.notices import refresh_notices, write_notices
+from pipeline.pack.pairing import with_config
+from pipeline.pack.signature import SIG
 from pipeline.pack.tree import LocalTree
 from pipeline.wording import say_on_stderr
 
@@ -24,10 +42,6 @@ PACK_FILE = re.compile(
     rf"{MANIFEST}|v[0-9]{{2,3}}/(config_qnn\.json|qnn/(llm\.mnn|llm_config\.json|selftest\.txt|graph\d+\.bin))"
 )
 EDITABLE = (".json", ".txt")
-
-
-def describe_bytes(path: str, content: bytes) -> FileEntry:
-    return {"path": path, "sha256": hashlib.sha256(content).hexdigest(), "size": len(content)}
 
 
 def existing_manifest(pack: Path, *, replace_foreign: bool, source: Path | None = None) -> Manifest | None:
@@ -44,8 +58,10 @@ def existing_manifest(pack: Path, *, replace_foreign: bool, source: Path | None 
             f"The source {source} lies in {pack}, where the pack would be written. "
             "Move the source, or choose another --out."
         )
-    if found.manifest or replace_foreign:
-        return found.manifest
+    if found.manifest:
+        return with_config(LocalTree(pack), found)
+    if replace_foreign:
+        return None
     state = f"its {MANIFEST} is unusable ({found.problem.found})" if found.problem else "it is another tool's"
     raise BadInput(
         f"{pack} is in the way: {state}. Choose another --out, or replace it with --replace-foreign."
@@ -80,12 +96,36 @@ def add_chips(
             if displaced := _carry_over(place, draft, old, manifest) if place.exists() else []:
                 kept = kept_folder(pack)
                 for name in displaced:
-                    _link_or_copy(place / name, kept / name)
-                say(f"npupack did not write {', '.join(displaced)} of {pack} that way. Find it in {kept}.")
+                    link_or_copy(place / name, kept / name)
+                say(f"{', '.join(displaced)} could not stay in {pack}, and went to {kept}.")
             swap_in(draft, place)
     with locked(pack.parent):
         write_notices(pack.parent)
     return manifest
+
+
+def record_checks(
+    pack: Path, checked: Manifest, chips: dict[str, ChipEntry], say: Callable[[str], None]
+) -> bool:
+    """Give chips the entries that a full check earned them, unless the pack is no longer the `checked`
+    one.
+    """
+    names, dist = ", ".join(chips), pack.resolve().parent
+    try:
+        with locked(dist):
+            if read_manifest(pack) != checked:
+                say(f"{pack} changed during the check, so the result for {names} is not recorded.")
+                return False
+            write_file(pack / MANIFEST, dump_manifest({**checked, "chips": checked["chips"] | chips}))
+            refresh_notices(dist)
+    except OSError as error:
+        say(
+            f"The result for {names} cannot be recorded in {pack}: {error.strerror}. To publish, check a "
+            "copy."
+        )
+        return False
+    say(f"Recorded the check of {names} in {pack / MANIFEST}, which `npupack publish` asks for.")
+    return True
 
 
 def _carry_over(pack: Path, draft: Path, old: Manifest | None, new: Manifest) -> list[str]:
@@ -93,28 +133,25 @@ def _carry_over(pack: Path, draft: Path, old: Manifest | None, new: Manifest) ->
     rewritten = {path.name for path in draft.iterdir()} | ({CPU} - new.keys())
     listed = {entry["path"]: entry for files in (folders(old) if old else {}).values() for entry in files}
     displaced = []
-    for name in _leaves(pack, ""):
+    for name in leaves(pack, ""):
         path, entry = pack / name, listed.get(name)
         if name == MANIFEST or (not old and (PACK_FILE.fullmatch(name) or is_clutter(path.name))):
             continue
-        if entry and name.partition("/")[0] in rewritten:
+        if (
+            old
+            and name == MANIFEST + SIG
+            and (draft / MANIFEST).read_bytes() != (pack / MANIFEST).read_bytes()
+        ):
+            displaced.append(name)
+        elif entry and name.partition("/")[0] in rewritten:
             # A binary that differs from its entry is damaged. A text file was edited by someone.
             if name.endswith(EDITABLE) and path.is_file() and sha256_file(path) != entry["sha256"]:
                 displaced.append(name)
         elif old and _is_free(draft, name):
-            _link_or_copy(path, draft / name)
+            link_or_copy(path, draft / name)
         elif not (path.is_dir() and not path.is_symlink()):
             displaced.append(name)
     return displaced
-
-
-def _leaves(root: Path, folder: str) -> Iterator[str]:
-    """Files, links and empty folders. No link is followed."""
-    for path in sorted((root / folder).iterdir()):
-        if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
-            yield from _leaves(root, f"{folder}{path.name}/")
-        else:
-            yield folder + path.name
 
 
 def _is_free(draft: Path, name: str) -> bool:
@@ -127,14 +164,3 @@ def _write(path: Path, content: Path | bytes) -> None:
         path.write_bytes(content)
     else:
         shutil.copyfile(content, path)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if source.is_dir() and not source.is_symlink():
-        target.mkdir()
-        return
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, target, follow_symlinks=False)

@@ -3,12 +3,16 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from pipeline.errors import CheckFailed, CouldNotFinish
+from pipeline.errors import CheckFailed, CouldNotFinish, NpupackError
 from pipeline.wording import printable
 
 Level = Literal["fault", "unchecked", "warning"]
 HEADINGS: dict[Level, str] = {"fault": "FAULT", "unchecked": "COULD NOT CHECK", "warning": "WARNING"}
 WEAKER = "another tool's manifest, so the weaker check: the layout, and each hash is among the manifest's"
+MIRROR = (
+    "If this is a mirror, it is stale or half-synced: its files are not those of one release. Finish the "
+    "sync, clear any cache in front of it, and try again. If it is the original, publish again."
+)
 
 
 @dataclass(frozen=True)
@@ -34,20 +38,25 @@ class PackSummary:
     """What was audited of one pack. `fits_source` is None unless a source was compared."""
 
     name: str
-    check: Literal["full", "weaker", "none"]
+    check: Literal["full", "weaker", "hashes", "none"]
     chips: list[str]
     fits_source: bool | None = None
 
 
 @dataclass
-class Report:
-    """One audit. `commit` is the one commit that a Hub audit read; with `strict`, warnings fail it."""
+class AuditReport:
+    """One audit. `commit` is the one commit that a Hub audit read; with `strict`, warnings fail it.
+
+    `key` is the fingerprint of the key that the signatures were compared with. `notes` never fail an audit.
+    """
 
     target: str
     commit: str | None = None
     strict: bool = False
     packs: list[PackSummary] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    key: str | None = None
+    notes: list[str] = field(default_factory=list)
 
     def count(self, level: Level) -> int:
         """How many findings have this level."""
@@ -83,17 +92,27 @@ class Report:
         for pack in self.packs:
             notes = [", ".join(pack.chips) or "not read"]
             notes += [WEAKER] if pack.check == "weaker" else []
+            notes += ["compared with the hashes that were pulled"] if pack.check == "hashes" else []
             if pack.fits_source is not None:
                 notes.append("fits the source" if pack.fits_source else "does not fit the source")
             lines.append(f"{pack.name}: {'; '.join(notes)}")
         lines += [line for finding in self.findings for line in finding.as_text().splitlines()]
+        lines += self.notes
         target = f"{self.target}@{self.commit}" if self.commit else self.target
         lines.append(
             f"Audit of {target} {self.status}. Packs: {len(self.packs)}, faults: {self.count('fault')}, "
             f"could not check: {self.count('unchecked')}, warnings: {self.count('warning')}."
+            + (f" Signed by the key {self.key[:16]}." if self.key and self.status == "passed" else "")
         )
         return "\n".join(map(printable, lines))
 
 
 def _printable_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return {key: printable(value) if isinstance(value, str) else value for key, value in pairs}
+
+
+def unreachable(place: str, error: NpupackError) -> AuditReport:
+    """The report of an audit that could not begin."""
+    return AuditReport(
+        place, findings=[Finding("unchecked", "hub", place, "the list of its files", str(error))]
+    )

@@ -6,44 +6,37 @@ from pathlib import Path
 
 from pipeline.errors import BadInput
 from pipeline.files import atomic
-from pipeline.files.documents import dump_json, read_json
+from pipeline.pack.receipt import RECEIPT, Receipt
 from pipeline.pack.runtime_config import CONFIG_QNN
 from pipeline.pack.tree import LocalTree
-
-RECEIPT = ".npupack-pulled.json"
 
 
 def install(
     folder: Path,
-    wanted: dict[str, str],
+    new: Receipt,
     fetch: Callable[[dict[str, Path]], None],
     *,
     protected: Collection[Path],
     replace_foreign: bool,
 ) -> None:
-    """Make `folder` hold the `wanted` files, given as sha256 by path, in place of those of an earlier pull.
+    """Make `folder` hold the files of `new` in place of those of an earlier pull.
 
     `fetch` writes and verifies the files that are not there yet. `protected` files are never replaced.
     """
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with atomic.locked(folder):
-            _install(LocalTree(folder), wanted, fetch, {_place(path) for path in protected}, replace_foreign)
-    finally:
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
+    with atomic.own_folder(folder):
+        _install(LocalTree(folder), new, fetch, {_place(path) for path in protected}, replace_foreign)
 
 
 def _install(
     tree: LocalTree,
-    wanted: dict[str, str],
+    new: Receipt,
     fetch: Callable[[dict[str, Path]], None],
     protected: set[Path],
     replace_foreign: bool,
 ) -> None:
     folder = tree.root
-    receipt = read_json(folder / RECEIPT) if (folder / RECEIPT).is_file() else {}
+    old = Receipt.read(folder)
+    wanted, receipt = new.files, old.files
     tops = set(map(_top, [*wanted, *receipt])) & set(tree.names(""))
     paths = [path for top in tops for path in (tree.files(f"{top}/") if (folder / top).is_dir() else [top])]
     present = dict.fromkeys(paths) | dict(
@@ -61,7 +54,7 @@ def _install(
             f"{folder} already has {', '.join(foreign)}, not as `npupack pull` left it. Move that away, "
             "name another folder with --out, or pass --replace-foreign."
         )
-    if not changed and receipt == wanted:
+    if not changed and old == new:
         return
     with atomic.scratch(folder) as work:
         draft = work / "draft"
@@ -82,7 +75,7 @@ def _install(
                 atomic.swap_in(draft / top, folder / top)
             elif (folder / top).exists():
                 (folder / top).rename(work / f"stale-{top}")
-        atomic.write_file(folder / RECEIPT, dump_json(dict(sorted(wanted.items()))))
+        atomic.write_file(folder / RECEIPT, new.dump())
 
 
 def _top(path: str) -> str:

@@ -1,6 +1,7 @@
 """MANIFEST.json: the value, how it is validated, and how two of one pack merge."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
@@ -8,20 +9,27 @@ from pipeline.errors import BadInput
 from pipeline.files.documents import dump_json, read_json, schema_problems
 from pipeline.files.hashing import FileEntry
 from pipeline.files.paths import is_safe_path
+from pipeline.mnn.configs import CONFIG
+from pipeline.settings import DROPIN, FP16, STANDALONE
 
 MANIFEST = "MANIFEST.json"
 SCHEMA_VERSION = 1
 GENERATOR = "npupack"
 CPU = "cpu"
 MAX_PROBLEMS = 50
+DEFAULT_VARIANT = {"layout": STANDALONE, "scheme": FP16}
 
 
 class Pairing(TypedDict):
-    """The download that a pack was made from. `repo` and `revision` are None unless proven."""
+    """The download that a pack was made from. `repo` and `revision` are None unless proven.
+
+    `config` has the keys of an MNN download's config.json that bind the pack in place of that file's hash.
+    """
 
     repo: str | None
     revision: str | None
     files: list[FileEntry]
+    config: NotRequired[dict[str, Any]]
 
 
 class ChipEntry(TypedDict):
@@ -157,9 +165,44 @@ def differing_files(old: list[FileEntry], new: list[FileEntry]) -> list[str]:
     return sorted({path for path, _ in before ^ after})
 
 
+def differing_sources(old: Pairing, new: Pairing) -> list[str]:
+    """The files that make these two different sources. An edit that leaves the model the same does not."""
+    differing = differing_files(old["files"], new["files"])
+    same_model = "config" in old and old["config"] == new.get("config")
+    return [path for path in differing if path != CONFIG or not same_model]
+
+
+def binding_files(manifest: Manifest) -> list[FileEntry]:
+    """The source's files that must have exactly the paired hash."""
+    files = manifest["pairs_with"]["files"]
+    return files if "cpu" in manifest else [entry for entry in files if entry["path"] != CONFIG]
+
+
+def variant_of(entry: ChipEntry) -> dict[str, str]:
+    """The chip's `layout` and `scheme`."""
+    return {key: str(_settings(entry).get(key, default)) for key, default in DEFAULT_VARIANT.items()}
+
+
+def history_of(entry: ChipEntry) -> int | None:
+    """How many tokens the NPU's history holds. None for `dropin`, which has no limit, or if not recorded."""
+    history = _settings(entry).get("history")
+    return history if type(history) is int and variant_of(entry)["layout"] != DROPIN else None
+
+
+def _settings(entry: ChipEntry) -> dict[str, Any]:
+    settings = entry["build"].get("settings")
+    return settings if isinstance(settings, dict) else {}
+
+
+def runtime_of_chips(target: str, chips: Mapping[str, ChipEntry]) -> str:
+    """A pack's target is a runtime that loads every chip in it."""
+    needed = [".".join(entry["min_runtime"].split(".")[:2]) for entry in chips.values()]
+    return max([target, *needed], key=version_key)
+
+
 def merge(old: Manifest, new: Manifest) -> Manifest:
     """`new`, plus the chips that only `old` has. A pack never mixes downloads."""
-    if changed := differing_files(old["pairs_with"]["files"], new["pairs_with"]["files"]):
+    if changed := differing_sources(old["pairs_with"], new["pairs_with"]):
         raise BadInput(
             f"{old['pack']} pairs with another download ({', '.join(changed)} differ). "
             "A pack never mixes downloads: give the new one another pack name or another folder."
@@ -171,8 +214,8 @@ def merge(old: Manifest, new: Manifest) -> Manifest:
             "Build all of its chips together, with the same recipe and npupack version."
         )
     chips = {**kept, **new["chips"]}
-    # The pack's target is a runtime that loads every chip in it.
-    needed = [".".join(entry["min_runtime"].split(".")[:2]) for entry in chips.values()]
-    target = max([new["target_runtime"], *needed], key=version_key)
-    proven = new["pairs_with"] if new["pairs_with"]["revision"] else old["pairs_with"]
-    return {**new, "pairs_with": proven, "target_runtime": target, "chips": chips}
+    # Apps know a proven source by its hashes, so those stay when only its config.json was edited.
+    before, after = old["pairs_with"], new["pairs_with"]
+    keep = not after["revision"] or (before["revision"] and differing_files(before["files"], after["files"]))
+    target = runtime_of_chips(new["target_runtime"], chips)
+    return {**new, "pairs_with": before if keep else after, "target_runtime": target, "chips": chips}

@@ -16,6 +16,7 @@ from pipeline.pack.findings import Finding
 
 POINTER_FOUND = "a Git LFS pointer in place of the file; `git lfs pull` fetches the content"
 MAX_POINTER_BYTES = 1024
+INDEX = "index.json"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,20 @@ class Unknown:
 
 
 class Tree(Protocol):
-    """Files by relative path. A folder is written "" for the top, or with a slash at its end."""
+    """Files by relative path. A folder is written "" for the top, or with a slash at its end.
+
+    `name` is what messages call it. The files of a mirror arrive one by one, so they can be of two releases.
+    """
+
+    name: str
+    is_mirror: bool
+
+    @property
+    def commit(self) -> str | None:
+        """The one commit that is read, on a host that has commits."""
+
+    def prefetch(self, paths: Collection[str]) -> None:
+        """These small files are about to be read, so a remote tree may fetch them side by side."""
 
     def names(self, folder: str) -> list[str]:
         """What lies directly in a folder. Empty if there is no such folder."""
@@ -50,11 +64,16 @@ class Tree(Protocol):
 class LocalTree:
     """A folder on disk. Links are followed, so a Hub cache snapshot reads like a plain folder."""
 
-    def __init__(self, root: Path) -> None:
-        if not root.is_dir():
+    commit: str | None = None
+
+    def __init__(self, root: Path, *, may_be_new: bool = False) -> None:
+        if not root.is_dir() and (root.exists() or not may_be_new):
             raise BadInput(f"{root} is not a folder. Check the path.")
-        self.root = root
+        self.root, self.name, self.is_mirror = root, str(root), (root / INDEX).is_file()
         self._hashes: dict[Path, str | Unknown] = {}
+
+    def prefetch(self, paths: Collection[str]) -> None:
+        pass
 
     def names(self, folder: str) -> list[str]:
         if not (self.root / folder).is_dir():
@@ -101,14 +120,19 @@ def _hash(path: Path) -> str | Unknown:
         return Unknown(f"the file cannot be read: {error.strerror}")
 
 
-def compare(tree: Tree, entries: Iterable[FileEntry], label: str = "") -> list[Finding]:
-    """Every way in which the tree's files differ from `entries`. `label` goes before each path."""
+def label(tree: Tree) -> str:
+    """The tree's name, with its commit if it has one."""
+    return f"{tree.name}@{tree.commit}" if tree.commit else tree.name
+
+
+def compare(tree: Tree, entries: Iterable[FileEntry], prefix: str = "") -> list[Finding]:
+    """Every way in which the tree's files differ from `entries`. `prefix` goes before each path."""
     entries = list(entries)
     hashes = tree.hashes([entry["path"] for entry in entries if tree.size(entry["path"]) == entry["size"]])
     findings = []
     for entry in entries:
         path, size = entry["path"], tree.size(entry["path"])
-        shown, content = label + path, f"{entry['size']} bytes with sha256 {entry['sha256']}"
+        shown, content = prefix + path, f"{entry['size']} bytes with sha256 {entry['sha256']}"
         if size is None:
             findings.append(Finding("fault", "missing", shown, content, "no such file"))
         elif size != entry["size"] and tree.is_pointer(path):

@@ -4,12 +4,11 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download
-from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub import constants, get_session, hf_hub_download
 
 from pipeline.errors import CouldNotFinish
 from pipeline.files.hashing import FileEntry, describe_files
-from pipeline.hub.client import NotOnHub, RemoteFile, hub_errors, list_tree, matches, resolve_revision
+from pipeline.hub.client import NotOnHub, RemoteFile, ask, hub_errors, list_tree, matches, resolve_revision
 from pipeline.mnn.configs import require_file
 from pipeline.source.selection import CARD, select_files
 from pipeline.wording import format_size
@@ -67,8 +66,8 @@ def fetch_model(
 
 def require_answer(repo: str) -> None:
     """One try with a short wait, for work that can go on without the Hub. The client retries for 23 s."""
-    with hub_errors(repo), default_client_factory() as session:
-        session.get(f"{constants.ENDPOINT}/api/models/{repo}/revision/main", timeout=PATIENCE)
+    url = f"{constants.ENDPOINT}/api/models/{repo}/revision/main"
+    ask(repo, lambda: get_session().get(url), PATIENCE)
 
 
 @contextmanager

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.errors import BadInput, CouldNotFinish
+from pipeline.files.documents import read_json
 from pipeline.files.hashing import FileEntry, describe_files
 from pipeline.files.paths import is_safe_path, user_path
 from pipeline.jobs.cache import Cache, digest
-from pipeline.mnn.configs import require_file
+from pipeline.mnn.configs import CONFIG, require_file
 from pipeline.pack.manifest import Pairing
+from pipeline.pack.pairing import binding_config
 from pipeline.pack.tree import LocalTree, compare
 from pipeline.recipe import Origin
 from pipeline.settings import DROPIN
@@ -20,6 +22,7 @@ from pipeline.source.selection import (
     ADAPTER_WEIGHTS,
     CARD,
     COMPANIONS,
+    MNN,
     SIDECAR,
     SIDECAR_TOKENIZERS,
     TRANSFORMERS,
@@ -48,7 +51,10 @@ class Source:
 
     @property
     def pairing(self) -> Pairing:
-        return {"repo": self.repo, "revision": self.revision, "files": self.files}
+        pairing: Pairing = {"repo": self.repo, "revision": self.revision, "files": self.files}
+        if self.kind == MNN:
+            pairing["config"] = binding_config(read_json(self.folder / CONFIG))
+        return pairing
 
     @property
     def names(self) -> list[str]:

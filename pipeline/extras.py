@@ -2,9 +2,6 @@
 
 import platform
 from importlib.util import find_spec
-from pathlib import Path
-
-import click
 
 from pipeline.errors import BadInput
 
@@ -22,12 +19,6 @@ MODULES = {
 }
 OLDEST_GLIBC = (2, 35)
 
-sdk_option = click.option(
-    "--sdk",
-    type=click.Path(path_type=Path),
-    help="The QAIRT SDK. Default: QNN_SDK_ROOT, else the embedded compiler.",
-)
-
 
 def require_extra(extra: str = "build") -> None:
     """Call before importing anything that the extra brings."""
@@ -42,7 +33,7 @@ def require_extra(extra: str = "build") -> None:
             + ". Use the Dockerfile, or another machine. "
             "audit, publish, pull and list work here."
         )
-    if missing := [name for name in MODULES[extra] if find_spec(name) is None]:
+    if missing := [name for name in (*MODULES["build"], *MODULES[extra]) if find_spec(name) is None]:
         raise BadInput(
             f"This command needs the [{extra}] extra ({missing[0]} is not installed). Install "
             "npupack again from "

@@ -1,48 +1,19 @@
-"""Audit a Hub repository at one commit, and the downloads that its packs pair with."""
+"""Does the Hub still have the downloads that packs pair with?"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
-from pipeline.errors import CouldNotFinish, NpupackError
+from pipeline.errors import NpupackError
+from pipeline.files.documents import parse_json
 from pipeline.files.hashing import FileEntry
 from pipeline.hub.client import NotOnHub, resolve_revision
 from pipeline.hub.tree import HubTree
-from pipeline.pack.audit import audit_tree
-from pipeline.pack.discover import find_packs
-from pipeline.pack.findings import Finding, Report
-from pipeline.pack.manifest import MANIFEST, Manifest
+from pipeline.mnn.configs import CONFIG
+from pipeline.pack.findings import Finding
+from pipeline.pack.manifest import MANIFEST, Manifest, Pairing
+from pipeline.pack.pairing import binding_config, config_fits
 from pipeline.pack.tree import compare
-
-
-def audit_repo(
-    repo: str,
-    revision: str | None = None,
-    *,
-    deep: bool = False,
-    source: Path | None = None,
-    expect: Path | None = None,
-) -> Report:
-    """Without `deep`, only the listing and the small files are fetched."""
-    try:
-        tree = HubTree(repo, resolve_revision(repo, revision), deep=deep)
-    except CouldNotFinish as error:
-        return unreachable(repo, error)
-    packs = find_packs(tree)
-    report = audit_tree(tree, packs, repo, source=source, expect=expect)
-    report.commit = tree.commit
-    upstream = Upstream(deep)
-    for pack in packs:
-        if pack.manifest:
-            report.findings += upstream.check(pack.manifest)
-    report.findings = list(dict.fromkeys(report.findings))
-    return report
-
-
-def unreachable(repo: str, error: NpupackError) -> Report:
-    """The report of an audit that could not begin."""
-    return Report(repo, findings=[Finding("unchecked", "hub", repo, "the list of its files", str(error))])
 
 
 class Upstream:
@@ -59,7 +30,10 @@ class Upstream:
         repo, revision, files = pairing["repo"], pairing["revision"], pairing["files"]
         if not repo or not revision:
             path = f"{manifest['pack']}/{MANIFEST}"
-            yield Finding("warning", "upstream", path, "a paired revision", "none: only hashes bind the pack")
+            if "cpu" not in manifest:
+                yield Finding(
+                    "warning", "upstream", path, "a paired revision", "none: only hashes bind the pack"
+                )
             return
         place, wanted = f"{repo}@{revision}", f"the download that {manifest['pack']} pairs with"
         try:
@@ -77,6 +51,12 @@ class Upstream:
                 for entry in files
                 if main.listing.get(entry["path"]) != paired.listing.get(entry["path"])
             ]
+            if [entry["path"] for entry in moved] == [CONFIG] and "cpu" not in manifest and main.size(CONFIG):
+                bound: Pairing = {
+                    **pairing,
+                    "config": binding_config(parse_json(paired.read(CONFIG), CONFIG)),
+                }
+                moved = [] if config_fits(bound, main.read(CONFIG)) else moved
             for finding in self._compare(main, moved, f"{repo}@main/"):
                 if finding.level == "fault":
                     found = f"{finding.found}; new downloads no longer fit {manifest['pack']}"
@@ -92,5 +72,5 @@ class Upstream:
         if not (self.deep and unknown):
             return findings
         again = [entry for entry in files if label + entry["path"] in unknown]
-        streamed = compare(self._tree(tree.repo, tree.commit, deep=True), again, label)
+        streamed = compare(self._tree(tree.name, tree.commit, deep=True), again, label)
         return [finding for finding in findings if finding.path not in unknown] + streamed
