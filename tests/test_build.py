@@ -111,7 +111,7 @@ def test_a_pack_never_mixes_downloads(tmp_path):
     folder = copy_of(QWEN3, tmp_path)
     build(folder, tmp_path / "dist")
     before = read_files(tmp_path / "dist")
-    edit_json(folder / "config.json", thread_num=2)
+    edit_json(folder / "config.json", thread_num=2, prompt_template="%s")
     assert "config.json differ" in build(folder, tmp_path / "dist", chip="v81", status=2)
     assert read_files(tmp_path / "dist") == before
 

@@ -31,6 +31,7 @@ from pipeline.pack.manifest import (
     merge,
     read_manifest,
 )
+from pipeline.pack.manifest import as_written
 from pipeline.pack.notices import refresh_notices, write_notices
 from pipeline.pack.pairing import with_config
 from pipeline.pack.signature import SIG
@@ -91,7 +92,7 @@ def add_chips(
         new = verify(draft) if verify else new
         with locked(place.parent):
             old = existing_manifest(pack, replace_foreign=replace_foreign)
-            manifest = merge(old, new) if old else new
+            manifest = as_written(merge(old, new) if old else new)
             (draft / MANIFEST).write_bytes(dump_manifest(manifest))
             if displaced := _carry_over(place, draft, old, manifest) if place.exists() else []:
                 kept = kept_folder(pack)

@@ -105,19 +105,13 @@ def pack_changes(old: Manifest, new: Manifest) -> list[Change]:
 
     def fields(manifest: Manifest) -> dict[str, Any]:
         own: dict[str, Any] = {k: v for k, v in manifest.items() if k not in ("chips", "generator")}
-        # The config's keys follow from the hash of config.json, and early manifests do not list them.
-        pairing = {key: value for key, value in manifest["pairs_with"].items() if key != "config"}
+        pairing = manifest["pairs_with"]
         own["pairs_with"] = {**pairing, "files": _hashes(manifest["pairs_with"]["files"])}
         if "cpu" in manifest:
             own["cpu"] = {**manifest["cpu"], "files": _hashes(manifest["cpu"]["files"])}
         return own
 
-    changes = _changes(fields(old), fields(new))
-    if "config" in old["pairs_with"] and "config" in new["pairs_with"]:
-        changes += _changes(
-            *({"pairs_with": {"config": each["pairs_with"]["config"]}} for each in (old, new))
-        )
-    return changes
+    return _changes(fields(old), fields(new))
 
 
 def chip_changes(old: ChipEntry, new: ChipEntry) -> list[Change]:

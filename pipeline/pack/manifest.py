@@ -24,6 +24,7 @@ class Pairing(TypedDict):
     """The download that a pack was made from. `repo` and `revision` are None unless proven.
 
     `config` has the keys of an MNN download's config.json that bind the pack in place of that file's hash.
+    It exists only in memory: a chip's config_qnn.json repeats those keys, so no manifest needs to.
     """
 
     repo: str | None
@@ -152,10 +153,16 @@ def read_manifest(pack: Path) -> Manifest:
     return validate(document, str(path))
 
 
+def as_written(manifest: Manifest) -> Manifest:
+    pairing = manifest["pairs_with"].copy()
+    pairing.pop("config", None)
+    return {**manifest, "pairs_with": pairing}
+
+
 def dump_manifest(manifest: Manifest) -> bytes:
     """The bytes of a valid MANIFEST.json, whatever the order in which its chips were added."""
     header = {"schema_version": manifest["schema_version"], "generator": GENERATOR}
-    document = {**header, **manifest, "chips": dict(sorted(manifest["chips"].items()))}
+    document = {**header, **as_written(manifest), "chips": dict(sorted(manifest["chips"].items()))}
     return dump_json(validate(document, MANIFEST))
 
 

@@ -48,12 +48,12 @@ def binding_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_config(tree: Tree, pack: Pack) -> Manifest:
-    """The pack's manifest. One that holds only file hashes gains `pairs_with.config` from a chip's config."""
+    """The pack's manifest, with `pairs_with.config` from a chip's config if that can be had."""
     manifest = pack.manifest
     assert manifest is not None
     pairing = manifest["pairs_with"]
     names = {entry["path"] for entry in pairing["files"]}
-    if "config" in pairing or "cpu" in manifest or not {CONFIG, DEFAULT_NAMES["llm_model"]} <= names:
+    if "cpu" in manifest or not {CONFIG, DEFAULT_NAMES["llm_model"]} <= names:
         return manifest
     if (copied := _copied_config(tree, pack)) is None:
         return manifest
@@ -117,7 +117,7 @@ class SourceOnDisk:
         if not edited or edited[0].level != "fault" or binding_files(pack.manifest) == entries:
             return findings
         others = [finding for finding in findings if finding not in edited]
-        # Where other files differ too, an old manifest is not worth a request for its chip's config.
+        # Where other files differ too, the pack is not worth a request for its chip's config.
         pairing = (pack.manifest if others else with_config(tree, pack))["pairs_with"]
         if not config_fits(pairing, content := self.tree.read(CONFIG)):
             return findings
