@@ -121,7 +121,12 @@ def check(
     from pipeline.check.report import describe_check
     from pipeline.qnn.compiler import find_compiler
 
-    scope = Scope(None if chips is None else parse_chips(",".join(_several(chips))), parts, tokens, read_prompts(user_path(text)) if text else ())
+    scope = Scope(
+        None if chips is None else parse_chips(",".join(_several(chips))),
+        parts,
+        tokens,
+        read_prompts(user_path(text)) if text else (),
+    )
     result = check_pack(
         user_path(pack), os.fspath(source) if source else None, scope, find_compiler(_path(sdk)), progress
     )

@@ -154,7 +154,10 @@ def test_a_copy_that_nothing_proves_claims_no_revision(fault, hub, monkeypatch):
     else:
         monkeypatch.setattr(fetch, "PATIENCE", 0.2)
         hub.fail("*", fault)
-    assert locate(origin, said.append, QWEN3).pairing.items() >= {"repo": None, "revision": None, "files": FILES}.items()
+    assert (
+        locate(origin, said.append, QWEN3).pairing.items()
+        >= {"repo": None, "revision": None, "files": FILES}.items()
+    )
     assert "will name no revision" in said[0]
 
 

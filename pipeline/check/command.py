@@ -21,7 +21,6 @@ from pipeline.jobs.runner import Runner
 from pipeline.jobs.workers import time_limit
 from pipeline.mnn.driver import Plugin
 from pipeline.mnn.simulate import Call, DriverFault, Feeds
-from pipeline.mnn.simulate import Call, DriverFault, Feeds, drive
 from pipeline.pack.assemble import record_checks
 from pipeline.pack.audit import audit_folder
 from pipeline.pack.discover import Pack

@@ -26,12 +26,12 @@ from pipeline.pack.manifest import (
     MANIFEST,
     ChipEntry,
     Manifest,
+    as_written,
     dump_manifest,
     folders,
     merge,
     read_manifest,
 )
-from pipeline.pack.manifest import as_written
 from pipeline.pack.notices import refresh_notices, write_notices
 from pipeline.pack.pairing import with_config
 from pipeline.pack.signature import SIG
