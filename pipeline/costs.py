@@ -29,6 +29,13 @@ def emulation(part: Part) -> Cost:
     )
 
 
+def calibration(spec: PackSpec, tokens: int, chips: int) -> Cost:
+    """The compiles are planned only after it, so it claims their memory and disk."""
+    weights = sum(part.weights for part in spec.parts if part.rows_for(2) == 2)
+    memory = max(compilation(part).memory for part in spec.parts) + 300_000 * tokens
+    return Cost(2 + weights * tokens * 3e-11, memory, chips * chip_bytes(spec))
+
+
 def chip_bytes(spec: PackSpec) -> int:
     """The disk that one chip's folder takes."""
     return sum(compilation(part, shared=spec.settings.share_weights).disk for part in spec.parts) + 4_000_000

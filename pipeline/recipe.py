@@ -18,7 +18,7 @@ from pipeline.settings import STANDALONE, Quantization, Settings
 RECIPE_VERSION = 1
 MAX_BYTES = 1 << 20
 LOCAL_RECIPES = Path("packs")
-SETTINGS = ("runtime", "history", "chunks", "share_weights", "layout", "scheme")
+SETTINGS = ("runtime", "history", "chunks", "share_weights", "layout", "scheme", "calibration")
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Recipe:
     license: str | None = None
     credits: list[str] = field(default_factory=list)
     limits: dict[str, float] = field(default_factory=dict)
+    calibration: Path | None = None
 
 
 def named_recipes() -> dict[str, Path]:
@@ -93,6 +94,8 @@ def load_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
         source = document["source"]
         local = (path.parent / source["path"]).absolute() if "path" in source else None
         origin = Origin(source.get("repo"), source.get("revision"), local, source.get("files", []))
+        if "calibration" in (own := document.get("settings", {})):
+            own["calibration"] = str(path.parent / user_path(own["calibration"]))
     elif "/" in model or model.lower().endswith(".gguf") or (model and Path(model).exists()):
         origin = parse_origin(model)
         document = {"pack": default_pack_name(origin)}
@@ -121,6 +124,7 @@ def load_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
     return Recipe(
         model, pack, origin, values.get("runtime"), settings, quantization,
         document.get("license"), document.get("credits", []), document.get("check", {}),
+        user_path(values["calibration"]).absolute() if "calibration" in values else None,
     )  # fmt: skip
 
 
@@ -160,6 +164,9 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         key, _, text = (piece.strip() for piece in override.partition("="))
         if key not in SETTINGS:
             raise BadInput(f"--set {override}: there is no setting {key!r}. {suggest(key, SETTINGS)}")
+        if key == "calibration":
+            values[key] = text
+            continue
         spelled = {"runtime": repr(text.strip("\"'")), "chunks": f"[{text.strip('[]')}]"}.get(
             key, text.lower()
         )

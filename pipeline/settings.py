@@ -28,7 +28,9 @@ class Settings:
         """From validated values, any of which may be absent."""
         default = cls()
         history, layout = int(values.get("history", default.history)), values.get("layout", default.layout)
-        sizes = sorted(map(int, values.get("chunks", default.chunks)), reverse=True)
+        # Integer arithmetic outruns the reading of the weights, unless each is used for more tokens.
+        large = values.get("scheme") == INT16 and layout != STANDALONE and history >= 1024
+        sizes = sorted(map(int, values.get("chunks", (256,) if large else default.chunks)), reverse=True)
         chunks = tuple(size for size in sizes if size > 1 or layout == STANDALONE)
         usual = [
             slots for slots in (history // 4, history // 2) if slots >= sum(sizes) - (1 in sizes) + sizes[0]

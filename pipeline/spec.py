@@ -11,7 +11,7 @@ from pipeline.graph.ir import Array, Graph
 from pipeline.mnn.configs import Configs
 from pipeline.mnn.driver import Driver
 from pipeline.mnn.simulate import Call, Feeds, RunPlugin, drive
-from pipeline.pack.runtime_config import DRIVER, binary_path, runtime_configs
+from pipeline.pack.runtime_config import CALIBRATION, DRIVER, binary_path, runtime_configs
 from pipeline.schemes.scheme import Encoded, Scheme
 from pipeline.settings import Settings
 
@@ -97,6 +97,7 @@ class PackSpec:
     scheme: Scheme
     parts: tuple[Part, ...]
     model: Any = field(repr=False)
+    calibration: bytes | None = field(default=None, repr=False)
 
     def key(self) -> object:
         return self.cpu, self.settings, self.layout, self.parts
@@ -111,7 +112,8 @@ class PackSpec:
         """
         orders = orders or [[graph.name for graph in part.graphs] for part in self.parts]
         configs = runtime_configs(self.configs.config, self.configs.llm_config, self.layout.config(self))
-        return {**configs, DRIVER: self.layout.driver(self, orders)}
+        calibration = {CALIBRATION: self.calibration} if self.calibration else {}
+        return {**configs, DRIVER: self.layout.driver(self, orders), **calibration}
 
 
 @dataclass(frozen=True)

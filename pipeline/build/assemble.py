@@ -1,8 +1,11 @@
 """From a plan to its jobs, and from their results to a draft that is checked and then moved into place."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pipeline import costs
+from pipeline.build.calibrate import CALIBRATION_RESULT, calibration_job
 from pipeline.build.compile import BINARY, compile_job
 from pipeline.build.plan import Plan
 from pipeline.check import verdict
@@ -14,6 +17,7 @@ from pipeline.jobs.cache import Entry, digest
 from pipeline.jobs.graph import File, Job, Later
 from pipeline.jobs.keys import tool_versions
 from pipeline.jobs.runner import Runner
+from pipeline.layouts.calibrated import calibrated_spec
 from pipeline.mnn.download import minimum_mnn
 from pipeline.pack.assemble import add_chips
 from pipeline.pack.manifest import CPU, ChipEntry, Manifest
@@ -24,7 +28,20 @@ from pipeline.source.locate import Say
 from pipeline.spec import PackSpec
 
 
-def pack_jobs(plan: Plan) -> dict[str, Any]:
+def pack_jobs(plan: Plan) -> dict[str, Any] | Later:
+    """The jobs of `_chip_jobs`, after a calibration if the scheme needs one."""
+    if not (spec := plan.spec) or plan.text is None:
+        return _chip_jobs(plan)
+
+    def once_calibrated(entry: Entry) -> dict[str, Any]:
+        path = entry.folder / CALIBRATION_RESULT
+        return _chip_jobs(replace(plan, spec=calibrated_spec(spec, path.read_bytes(), str(path))))
+
+    seconds = len(plan.chips) * sum(costs.compilation(part).seconds for part in spec.parts)
+    return Later(once_calibrated, (calibration_job(spec, plan.text, len(plan.chips)),), seconds)
+
+
+def _chip_jobs(plan: Plan) -> dict[str, Any]:
     """Each chip's binaries, the self-test, and the check of the files that the draft is expected to hold.
 
     The check need not wait for the draft: its keys come from the content of what it reads, so the draft's own
@@ -32,7 +49,7 @@ def pack_jobs(plan: Plan) -> dict[str, Any]:
     """
     spec, compiler, binaries, checks = plan.spec, plan.request.compiler, {}, []
     if spec is None:
-        return {"binaries": {}, "self_test": None}
+        return {"spec": None, "binaries": {}, "self_test": None}
     driver = read_small_files(spec, spec.small_files(), "the draft") if plan.request.check else None
     making = CHECKS[spec.settings.layout].self_test(spec)
     self_test = Later(File.of, (making, MADE)) if making else None
@@ -43,7 +60,7 @@ def pack_jobs(plan: Plan) -> dict[str, Any]:
             limits = spec.scheme.limits.tightened(plan.recipe.limits)
             shipped = Shipped(spec, target, limits, driver, _once_compiled(jobs), self_test)
             checks.append(_check(shipped, compiler))
-    return {"binaries": binaries, "self_test": self_test, "checks": checks}
+    return {"spec": spec, "binaries": binaries, "self_test": self_test, "checks": checks}
 
 
 def _once_compiled(jobs: list[Job]) -> Any:

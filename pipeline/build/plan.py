@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from pipeline.build.calibrate import read_text
 from pipeline.build.conversion import as_download
 from pipeline.chips import Chip
 from pipeline.errors import BadInput
@@ -36,7 +37,7 @@ class Request:
 class Plan:
     """`cpu_entry` is set if the CPU model was converted here.
 
-    With no `chips` to build, there is no `spec`.
+    With no `chips` to build, there is no `spec`. `text` is the calibration's, if the scheme has one.
     """
 
     recipe: Recipe
@@ -46,6 +47,7 @@ class Plan:
     cpu_entry: CpuEntry | None = None
     chips: tuple[Chip, ...] = ()
     spec: PackSpec | None = None
+    text: str | None = None
 
     @property
     def folder(self) -> Path:
@@ -70,7 +72,15 @@ class Plan:
 
         recipe, request = self.recipe, self.request
         return job_key(
-            "chip", assemble, chip, self.cpu, recipe.settings, recipe.limits, request.compiler, request.check
+            "chip",
+            assemble,
+            chip,
+            self.cpu,
+            recipe.settings,
+            recipe.limits,
+            request.compiler,
+            request.check,
+            self.text,
         )
 
 
@@ -112,9 +122,13 @@ def require_limits(recipe: Recipe) -> None:
             )
 
 
+def calibration_text(recipe: Recipe) -> str | None:
+    return read_text(recipe.calibration) if SCHEMES[recipe.settings.scheme].calibrates else None
+
+
 def plan_pack(recipe: Recipe, source: Source, request: Request, runner: Runner, say: Say) -> Plan:
     """All that can be refused without compiling is refused here."""
-    plan = Plan(recipe, source, request, CpuModel(source.folder, source.files))
+    plan = Plan(recipe, source, request, CpuModel(source.folder, source.files), text=calibration_text(recipe))
     old = existing_manifest(plan.folder, replace_foreign=request.replace_foreign, source=source.folder)
     # Another source is refused before a conversion, and another CPU model right after it.
     _require_merge(plan, old, ())

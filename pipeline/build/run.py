@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pipeline import costs
 from pipeline.build.assemble import assemble, pack_jobs
-from pipeline.build.plan import Plan, Request, plan_pack, require_limits, require_runtime
+from pipeline.build.plan import Plan, Request, calibration_text, plan_pack, require_limits, require_runtime
 from pipeline.errors import BadInput
 from pipeline.jobs.cache import Cache
 from pipeline.jobs.keys import fingerprint
@@ -46,6 +46,7 @@ def build(
     for recipe in recipes:
         require_runtime(recipe, request.compiler)
         require_limits(recipe)
+        calibration_text(recipe)
     time_limit()
     say(f"Compiler: {request.compiler}")
 
@@ -66,7 +67,7 @@ def build(
             plans.append(plan_pack(with_card(recipe, source), source, request, runner, say))
         results = runner.run([pack_jobs(plan) for plan in plans], {request.out: sum(map(_disk, plans))})
         return [
-            assemble(plan, made["binaries"], made["self_test"], runner, say)
+            assemble(replace(plan, spec=made["spec"]), made["binaries"], made["self_test"], runner, say)
             for plan, made in zip(plans, results, strict=True)
         ]
 

@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 
 from pipeline.check import verdict
+from pipeline.check.integers import host_outputs
 from pipeline.check.measures import relative_error, rounded
 from pipeline.files.hashing import sha256_file
 from pipeline.graph.ir import Array, Graph
@@ -67,9 +68,7 @@ def compare_with_host(
     tokens: Array | slice,
 ) -> float:
     """The worst error of any output, over the rows that hold `tokens` and not padding."""
-    from pipeline.graph.interpreter import interpret
-
-    sides = (part.by_token(graph, feeds, side) for side in (found, interpret(graph, feeds).outputs))
+    sides = (part.by_token(graph, feeds, side) for side in (found, host_outputs(graph, feeds, found)))
     worst = 0.0
     for (name, ours, before), (_, theirs, _) in zip(*sides, strict=True):
         error = float(

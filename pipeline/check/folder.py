@@ -14,17 +14,18 @@ from pipeline.check.layout import HOST, LayoutCheck
 from pipeline.check.selftest import ANSWER, require_self_test
 from pipeline.chips import Chip
 from pipeline.errors import BadInput
-from pipeline.files.documents import parse_json
+from pipeline.files.documents import MAX_BYTES, parse_json
 from pipeline.inspect.agreement import disagreements
 from pipeline.inspect.contents import read_contents
 from pipeline.jobs.cache import Entry
 from pipeline.jobs.graph import File, Job, Later
 from pipeline.jobs.workers import time_limit
+from pipeline.layouts.calibrated import calibrated_spec
 from pipeline.layouts.choose import plan_spec, settings_of
 from pipeline.mnn.configs import require_file
 from pipeline.mnn.driver import Driver
 from pipeline.pack.manifest import ChipEntry
-from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER, LLM_CONFIG
+from pipeline.pack.runtime_config import CALIBRATION, CONFIG_QNN, DRIVER, LLM_CONFIG
 from pipeline.pack.selftest import SELF_TEST
 from pipeline.qnn.compiler import FUSION, Compiler, Target
 from pipeline.recipe import recorded_problems
@@ -103,6 +104,9 @@ def open_chip(
         graph.shared_weight_bytes != 0 for binary in contents.binaries.values() for graph in binary.graphs
     )
     spec = cpu if isinstance(cpu, PackSpec) else _recover_spec(folder, build, cpu, contents.driver, shared)
+    if spec.scheme.calibrates:
+        with require_file(folder / CALIBRATION).open("rb") as file:
+            spec = calibrated_spec(spec, file.read(MAX_BYTES + 1), file.name)
     driver = read_small_files(spec, files, str(folder))
     if problem := next(disagreements(contents), None):
         raise verdict.failure(str(folder), problem, "files of two packs", verdict.AGAIN)

@@ -13,6 +13,7 @@ import numpy as np
 from pipeline.check import measures, verdict
 from pipeline.check.answers import handed_over, sampled_rows
 from pipeline.check.emulator import Sample, sample_name, save_sample
+from pipeline.check.integers import count_integers
 from pipeline.check.measures import relative_error, require_alive, rounded
 from pipeline.check.passage import Passage, chosen_rows, plan_steps, positions_of
 from pipeline.check.reference import Branch, Reference, Trace, WeightRows
@@ -20,7 +21,7 @@ from pipeline.check.selftest import save_answer
 from pipeline.graph import interface
 from pipeline.graph.decoder import Role
 from pipeline.graph.interpreter import Run, interpret
-from pipeline.graph.ir import Array, Graph
+from pipeline.graph.ir import Array, Graph, PerTensor
 from pipeline.layouts.decoder import KEYS_AND_VALUES, DecoderPart, decoder_parts
 from pipeline.mnn.driver import Driver, Plugin
 from pipeline.mnn.simulate import Call, DriverFault, Feeds, call_plugin, drive, engine_call
@@ -120,12 +121,16 @@ class HostCheck:
 
         results = call_plugin(plugin, encoded.graphs, calls, execute)
         found, (cpu_rows, pack_rows) = _trace(part, ran), self._sides(encoded)
-        centre = 0 if part.piece.key_centre is None else part.piece.key_centre.ravel()
+        centre = 0 if part.piece.centre is None else part.piece.centre.ravel()
         self.states += [found["K"] + centre, found["V"]]
         cpu = self._run_cpu_model(part.index, cpu_rows)
         peak = verdict.require_headroom(part.label, [run.peaks for _, _, run in ran], self.limits)
         finished = self.chosen if "hidden" in found else self.chosen[:1]
-        expected = self.reference.layer(part.index, self.pack_hidden, self.positions, pack_rows, finished)
+        # Like the weights, 8-bit K and V are the scheme's loss, which the limits on drift and replies bound.
+        history = [found.pop("8-bit K") + centre, found.pop("8-bit V")] if "8-bit K" in found else []
+        expected = self.reference.layer(
+            part.index, self.pack_hidden, self.positions, pack_rows, finished, history=history
+        )
         # Both without the centre, which would hide an error in the rest of K.
         expected["K"], cpu["K"] = expected["K"] - centre, cpu["K"] - centre
 
@@ -154,6 +159,7 @@ class HostCheck:
                 "mean_graph_error": rounded(max(error.mean() for error in errors.values())),
                 "drift": {name: rounded(drift.mean()) for name, drift in drifts.items()},
                 "peak": rounded(peak),
+                **count_integers(encoded.graphs[0], [run for _, _, run in ran]),
             }
         )
         return results
@@ -260,9 +266,14 @@ def _trace(part: DecoderPart, ran: list[tuple[Graph, Call, Run]]) -> Trace:
     """What a layer computed over all steps. Its two copies of K and V must be the same."""
     steps = []
     for graph, call, run in ran:
-        step = dict(run.taps)
-        for name, values, _ in part.by_token(graph, call.feeds, run.outputs):
-            if not np.array_equal(step.setdefault(name, values), values, equal_nan=True):
+        step = run.taps | {name: values for name, values, _ in part.by_token(graph, call.feeds, run.outputs)}
+        if (balance := part.piece.balance) and "Q" in step:
+            step["Q"] = step["Q"] / balance.for_queries(balance.keys, part.piece.arch.heads).ravel()
+        for index, state in enumerate(t for t in graph.outputs if t.name.startswith(interface.STATE_PREFIX)):
+            name, handed = "KV"[index], run.outputs[interface.NEW_KV][index, None]
+            if isinstance(state.encoding, PerTensor):
+                handed = state.encoding.encode(handed, state.dtype)
+            if not np.array_equal(handed, run.outputs[state.name], equal_nan=True):
                 finding = f"the CPU would continue from another {name} than the history holds"
                 raise verdict.failure(
                     f"{part.label}, tensor {interface.NEW_KV}", finding, "the order of the outputs"

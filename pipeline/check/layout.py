@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.check.integers import sum_integers
 from pipeline.check.measures import FLOAT16_MAX, rounded
 from pipeline.jobs.graph import Job
 from pipeline.mnn.driver import Driver
@@ -76,6 +77,7 @@ class LayoutCheck(ABC):
             },
             "float16": {"layer": -layer, "peak": peak, "headroom": rounded(FLOAT16_MAX / max(peak, 1))},
             "mnn_runtime": results["mnn"],
+            **sum_integers(layers),
         }
 
     @abstractmethod

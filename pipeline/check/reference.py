@@ -36,13 +36,15 @@ class Branch:
 
 def _recording_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
     counts, results = [branch.count for branch in module.branches], []
-    pieces = zip(*(x.split([q.shape[2] - sum(counts), *counts], 2) for x in (q, k, v)), strict=True)
+
+    def by_head(x: Array) -> Any:
+        return torch.tensor(x).view(1, len(x), k.shape[1], k.shape[3]).transpose(1, 2)
+
+    read = (q, *(map(by_head, module.history) if module.history else (k, v)))
+    pieces = zip(*(x.split([q.shape[2] - sum(counts), *counts], 2) for x in read), strict=True)
     for branch, (query, *new) in zip([None, *module.branches], pieces, strict=True):
         if branch:
-            past = (
-                torch.tensor(x).view(1, len(x), k.shape[1], k.shape[3]).transpose(1, 2)
-                for x in (branch.keys, branch.values)
-            )
+            past = map(by_head, (branch.keys, branch.values))
             new = [torch.cat(pair, 2) for pair in zip(past, new, strict=True)]
             mask = torch.ones(1, 1, branch.count, new[0].shape[2], dtype=torch.bool).tril(len(branch.keys))
         if query.numel():
@@ -116,10 +118,12 @@ class Reference:
         weights: WeightRows | None = None,
         finished: Array | slice = slice(None),
         branches: Sequence[Branch] = (),
+        history: Sequence[Array] = (),
     ) -> Trace:
         """One layer over a whole sequence. Only the `finished` tokens go on from attention to a "hidden".
 
         The last rows of `hidden` belong to the `branches`, in their order, and not to the sequence.
+        With a `history`, attention reads that K and V in place of the sequence's own.
         """
         tensors, prefix = self.model.tensors.of(index), names.in_layer(index, "")
         with torch.device("meta"):
@@ -131,6 +135,7 @@ class Reference:
         for name in (names.O, "mlp"):
             layer.set_submodule(name, _OnTokens(layer.get_submodule(name), finished))
         layer.self_attn.branches, x = branches, torch.tensor(hidden)[None]
+        layer.self_attn.history = history
         result = layer(x, position_embeddings=self.rotary(x, torch.tensor(positions)[None]))
         seen = layer.self_attn.seen | {"hidden": result[:, finished]}
         return {name: value[0].flatten(1).numpy() for name, value in seen.items()}

@@ -94,6 +94,7 @@ def describe_host_check(check: dict[str, Any]) -> list[str]:
         f"against the CPU model: {describe_loss(loss) if 'kl' in loss else drift}",
         f"against the pack's own weights in float32: worst error {max(check['graph_error'].values()):.2%}",
         f"float16 headroom: {float16['headroom']:g}x, least in layer {float16['layer']}",
+        *_integers(check),
         f"npupack's reading of the CPU model against MNN's own runtime: {_mnn(mnn)}",
         *([_self_test(check["self_test"])] if "self_test" in check else []),
         *["the pack's CPU branch gives exactly the CPU model's logits"] * mnn.get("cpu_branch_exact", False),
@@ -104,6 +105,20 @@ def _self_test(result: dict[str, Any]) -> str:
     if not result["ran"]:
         return f"self-test for the phone: NOT RUN, because {result['reason']}"
     return f"self-test for the phone: error {result['error']:.1%} (the limit is {result['tolerance']:.0%})"
+
+
+def _integers(check: dict[str, Any]) -> list[str]:
+    if not (figures := check.get("integers")):
+        return []
+    clipped = f"{figures['clipped_activations']:,} 16-bit values"
+    if figures["keys_and_values"]:
+        clipped += (
+            f", and {figures['clipped_keys_and_values']:,} of {figures['keys_and_values']:,} in K and V"
+        )
+    return [
+        f"integers: {1 - figures['weights_in_float16'] / figures['weights']:.0%} of the layers' weights; "
+        f"clipped on text that was not calibrated on: {clipped}"
+    ]
 
 
 def _mnn(result: dict[str, Any]) -> str:

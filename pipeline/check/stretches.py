@@ -14,6 +14,7 @@ import numpy as np
 
 from pipeline.check import measures, verdict
 from pipeline.check.emulator import Sample, sample_name, save_sample
+from pipeline.check.integers import count_integers
 from pipeline.check.measures import relative_error, rounded
 from pipeline.check.passage import Passage, chosen_rows
 from pipeline.graph.interpreter import interpret
@@ -133,7 +134,7 @@ class StretchCheck:
             }
 
         prompt, choices = slice(self.prompt), self._ways_in()
-        peak, found = self._run_npu(part, encoded, node, mixed, choices)
+        figures, found = self._run_npu(part, encoded, node, mixed, choices)
         taps = [
             name
             for each in nodes
@@ -165,7 +166,7 @@ class StretchCheck:
             expected,
             [tokens_of(v, self.count, prompt) for v in on_its_own],
         )
-        self.layers[-1]["peak"] = rounded(peak)
+        self.layers[-1] |= figures
 
         reply = [tokens_of(value, self.passage.reply, slice(1, None)) for value in replied]
         results = [list(map(followed_by, found[0], reply)), on_its_own]
@@ -183,9 +184,9 @@ class StretchCheck:
 
     def _run_npu(
         self, part: Part, encoded: Encoded, node: Node, given: Sequence[Value], ways: Sequence[Array]
-    ) -> tuple[float, list[list[Value]]]:
-        """The highest peak, and the branch's outputs for each way in."""
-        peaks, sample = [], Sample()
+    ) -> tuple[dict[str, Any], list[list[Value]]]:
+        """Figures such as the highest peak, and the branch's outputs for each way in."""
+        runs, sample = [], Sample()
 
         def execute(graph: Graph, call: Call) -> Feeds:
             if graph.name not in sample:
@@ -193,9 +194,8 @@ class StretchCheck:
                 tokens = chosen_rows(part.weights, call.count)
                 kept = np.isin(np.arange(graph.inputs[0].shape[0]), tokens)[:, None]
                 sample[graph.name] = ({name: values * kept for name, values in call.feeds.items()}, tokens)
-            run = interpret(graph, call.feeds)
-            peaks.append(run.peaks)
-            return run.outputs
+            runs.append(interpret(graph, call.feeds))
+            return runs[-1].outputs
 
         def run_plugin(plugin: Plugin, calls: list[Call]) -> list[Feeds]:
             if plugin.path != part.path:
@@ -207,7 +207,8 @@ class StretchCheck:
         if len(sample) != len(part.graphs):
             raise DriverFault(f"it does not call every graph of {part.path}")
         self.samples.append(sample)
-        return verdict.require_headroom(part.label, peaks, self.limits), found
+        peak = verdict.require_headroom(part.label, [run.peaks for run in runs], self.limits)
+        return {"peak": rounded(peak), **count_integers(encoded.graphs[0], runs)}, found
 
     def _require_weights(self, encoded: Encoded, nodes: Sequence[Node], taps: dict[str, Value]) -> None:
         """npupack decodes each matrix as MNN does, and the pack's integers are those of that matrix."""

@@ -10,6 +10,8 @@ DATA = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parent
 
 # The text that the numerical check and the run on a phone use.
 PASSAGE = PACKAGE / "passage.txt"
+# The text on which the int16 scheme measures its ranges, unless a recipe names another.
+CALIBRATION_TEXT = PACKAGE / "calibration.txt"
 
 CLUTTER = {".ds_store", "thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", ".directory"}
 

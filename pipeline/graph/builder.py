@@ -119,10 +119,12 @@ class Builder:
         self, x: Tensor, name: str, weights: Projection, width: int = WIDEST_PROJECTION
     ) -> list[Tensor]:
         """A whole matrix's projection, `width` outputs at a time."""
-        return [
-            self.linear(x, f"{name}_{start}", replace(weights, rows=slice(start, start + width)))
-            for start in range(0, weights.matrix.rows, width)
-        ]
+        pieces = []
+        for start in range(0, weights.matrix.rows, width):
+            rows = slice(start, start + width)
+            factor = weights.factor[rows] if np.ndim(weights.factor) else weights.factor
+            pieces.append(self.linear(x, f"{name}_{start}", replace(weights, rows=rows, factor=factor)))
+        return pieces
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

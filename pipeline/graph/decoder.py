@@ -29,11 +29,31 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
+class Balance:
+    """So that every channel fills 8 bits, K and V are divided by these factors, and K then loses its `shift`.
+
+    All three are [KV heads, head size].
+    """
+
+    keys: Array
+    values: Array
+    shift: Array
+
+    @staticmethod
+    def for_queries(factors: Array, heads: int) -> Array:
+        """Each KV head's, once for each query head that reads it."""
+        return factors.repeat(heads // len(factors), 0)
+
+    def key(self) -> object:
+        return self.keys.tobytes(), self.values.tobytes(), self.shift.tobytes()
+
+
+@dataclass(frozen=True, eq=False)
 class Piece:
     """A piece of a decoder, with its tensors by their Transformers names.
 
-    Its K is the true K less `key_centre`, if it has one. With `tiered`, it takes the input that chooses a
-    tier.
+    Its K is the true K less `key_centre`, if it has one. A `balance` asks for the form that suits integers.
+    With `tiered`, it takes the input that chooses a tier.
     """
 
     arch: Architecture
@@ -44,6 +64,14 @@ class Piece:
     history: int
     tiered: bool = False
     key_centre: Array | None = None
+    balance: Balance | None = None
+
+    @property
+    def centre(self) -> Array | None:
+        """All that is taken from the true K. Softmax ignores what is taken from every key."""
+        if not self.balance:
+            return self.key_centre
+        return self.balance.shift * self.balance.keys + (0 if self.key_centre is None else self.key_centre)
 
 
 class Decoder:
@@ -202,18 +230,18 @@ class Decoder:
         )
 
     def norm(self, x: Tensor, name: str, scale: float = 1) -> Tensor:
-        return self.b.rms_norm(x, _identifier(name), self.piece.norms[name] * scale, self.arch.eps)
+        return self.b.rms_norm(x, identifier(name), self.piece.norms[name] * scale, self.arch.eps)
 
     def linear(self, x: Tensor, name: str) -> Tensor:
         return self.b.concat(self.slices(x, name, WIDEST_PROJECTION), 1)
 
-    def slices(self, x: Tensor, name: str, width: int, scale: float = 1) -> list[Tensor]:
+    def slices(self, x: Tensor, name: str, width: int, scale: float | Array = 1) -> list[Tensor]:
         matrix, centre = self.piece.linears[name], self.piece.key_centre
         if centre is not None and name == self.prefix + names.K:
             assert matrix.bias is not None
             matrix = replace(matrix, bias=matrix.bias - centre.ravel())
-        return self.b.slices(x, _identifier(name), Projection(name, matrix, factor=scale), width)
+        return self.b.slices(x, identifier(name), Projection(name, matrix, factor=scale), width)
 
 
-def _identifier(name: str) -> str:
+def identifier(name: str) -> str:
     return name.replace(".", "_")

@@ -1,13 +1,15 @@
 """Run a graph description on the host, rounding every result as the NPU stores it."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipeline.graph.algebra import matmul, project
-from pipeline.graph.ir import Array, Graph, Op, PerAxis, PerBlock, PerTensor, Tensor, by_token
+from pipeline.graph.ir import MOVES, Array, Graph, Op, PerAxis, PerBlock, PerTensor, Tensor, by_token
 
 
 def _fully_connected(op: Op, x: Any, weights: Any, bias: Any = None) -> Any:
@@ -43,7 +45,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 def _move(op: Op, x: Any, *others: Any) -> Any:
-    """The ops that compute nothing, and so need no rounding."""
+    """One of MOVES."""
     match op.kind:
         case "Reshape":
             return x.reshape(op.outputs[0].shape)
@@ -63,7 +65,7 @@ class Run:
     """`outputs` have their tensors' types, and `taps` are [rows, values].
 
     `peaks` has each float16 result's largest magnitude before it was rounded.
-    `clipped` counts, for each integer result that has any, the values outside its range.
+    `clipped` counts, by integer type, the values that lay outside their range.
     """
 
     outputs: dict[str, Array]
@@ -94,34 +96,41 @@ def _decoded(tensor: Tensor, stored: Array) -> Any:
     )
 
 
-def _codes(tensor: Tensor, values: Any) -> tuple[Any, int]:
-    """The nearest codes, in float32, and how many values had none."""
+def _rounded(tensor: Tensor, values: Any) -> tuple[Any, Any]:
+    """The nearest values that its codes stand for, and where there are any, which lay outside their range."""
     assert isinstance(tensor.encoding, PerTensor)
-    limits = torch.iinfo(getattr(torch, tensor.dtype))
-    wanted = (values / tensor.encoding.scale).round_().sub_(tensor.encoding.offset)
-    codes = wanted.clamp(limits.min, limits.max)
-    return codes, int((codes != wanted).sum())
+    limits, (scale, offset) = np.iinfo(tensor.dtype), (tensor.encoding.scale, tensor.encoding.offset)
+    steps, low, high = (values / scale).round_(), limits.min + offset, limits.max + offset
+    least, most = steps.aminmax()
+    # A share of exactly 1 is one step above its range.
+    outside = None if low <= least and most <= high + 1 else (steps < low) | (steps > high + 1)
+    return steps.clamp_(low, high).mul_(scale), outside
 
 
-def interpret(graph: Graph, feeds: Mapping[str, Array]) -> Run:
-    """One run of the graph. Values are held in float32, and freed after their last use."""
+def interpret(
+    graph: Graph, feeds: Mapping[str, Array], watch: Callable[[str, Any], None] | None = None
+) -> Run:
+    """One run of the graph. Values are held in float32, and freed after their last use.
+
+    `watch` gets the name and the values of each result, before they are rounded.
+    """
     values = {t.name: _decoded(t, feeds[t.name]).reshape(t.shape) for t in graph.inputs}
     kept = {tensor.name for tensors in (graph.outputs, *graph.taps.values()) for tensor in tensors}
     last_use = {tensor.name: op for op in graph.ops for tensor in op.inputs if tensor.name not in kept}
-    # A mask is huge on purpose, and so are scores once it is added.
-    masks = {tensor.name for tensor in graph.inputs if tensor.name.endswith("mask")}
-    peaks, clipped = {}, {}
+    masks, peaks, clipped = graph.masked(), {}, {}
 
     def value(tensor: Tensor) -> Any:
         return values[tensor.name] if tensor.data is None else _decoded(tensor, tensor.data)
 
     def as_stored(op: Op, tensor: Tensor, result: Any) -> Any:
-        if isinstance(tensor.encoding, PerTensor):
-            codes, outside = _codes(tensor, result)
-            if outside and tensor.name not in masks:
+        if op.kind in MOVES and all(source.encoding == tensor.encoding for source in op.inputs):
+            return result
+        if watch:
+            watch(tensor.name, result)
+        if tensor.encoding:
+            result, outside = _rounded(tensor, result)
+            if outside is not None and tensor.name not in masks:
                 clipped[tensor.name] = outside
-            return codes.add_(tensor.encoding.offset).mul_(tensor.encoding.scale)
-        if op.kind not in ARITHMETIC:
             return result
         if tensor.name not in masks and op.kind not in ("Softmax", "Sigmoid"):
             low, high = result.aminmax()
@@ -130,8 +139,9 @@ def interpret(graph: Graph, feeds: Mapping[str, Array]) -> Run:
 
     for op in graph.ops:
         result = (ARITHMETIC.get(op.kind) or _move)(op, *map(value, op.inputs))
-        if op.kind != "Softmax" and any(tensor.name in masks for tensor in op.inputs):
-            masks.update(tensor.name for tensor in op.outputs)
+        if op.inputs[0].name in clipped and op.inputs[-1].name in masks:
+            # An empty slot's score means nothing, and the mask removes it.
+            clipped[op.inputs[0].name] &= values[op.inputs[-1].name] >= 0
         for tensor, piece in zip(op.outputs, result if isinstance(result, tuple) else [result], strict=True):
             assert piece.shape == tensor.shape, tensor
             values[tensor.name] = as_stored(op, tensor, piece)
@@ -140,13 +150,16 @@ def interpret(graph: Graph, feeds: Mapping[str, Array]) -> Run:
                 values.pop(tensor.name, None)
 
     outputs = {
-        t.name: (_codes(t, values[t.name])[0] if t.encoding else values[t.name])
-        .numpy()
-        .astype(t.dtype, copy=False)
+        t.name: t.encoding.encode(values[t.name].numpy(), t.dtype)
+        if isinstance(t.encoding, PerTensor)
+        else values[t.name].numpy().astype(t.dtype, copy=False)
         for t in graph.outputs
     }
     taps = {
         name: by_token(torch.cat([values[t.name] for t in pieces], 1).numpy())
         for name, pieces in graph.taps.items()
     }
-    return Run(outputs, taps, peaks, clipped)
+    counts = Counter[str]()
+    for tensor in (t for op in graph.ops for t in op.outputs if t.name in clipped):
+        counts[tensor.dtype] += int(clipped[tensor.name].sum())
+    return Run(outputs, taps, peaks, counts)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 Param = bool | int | float | tuple[int, ...]
+# The ops that compute nothing, and so round nothing.
+MOVES = ("Reshape", "Transpose", "Tile", "Concat", "Split")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,15 @@ class PerTensor:
     def decode(self, codes: Array) -> Array:
         """The values, in float32."""
         return (codes.astype(np.float32) + self.offset) * np.float32(self.scale)
+
+    def encode(self, values: Array, dtype: str) -> Array:
+        """The nearest codes of this type."""
+        limits = np.iinfo(dtype)
+        return (
+            (np.round(values / np.float32(self.scale)) - self.offset)
+            .clip(limits.min, limits.max)
+            .astype(dtype)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,12 +88,15 @@ Encoding = PerTensor | PerAxis | PerBlock
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """Weights that no scheme has stored yet: `rows` of the CPU model's matrix `name`, times `factor`."""
+    """Weights that no scheme has stored yet: `rows` of the CPU model's matrix `name`, times `factor`.
+
+    The factor is one number, or one for each of those rows.
+    """
 
     name: str
     matrix: "Matrix"
     rows: slice = field(default_factory=lambda: slice(None))
-    factor: float = 1
+    factor: Any = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +146,23 @@ class Graph:
         """Each once, in the order of first use."""
         used = (tensor for op in self.ops for tensor in op.inputs)
         return list({t.name: t for t in used if t.data is not None or t.source}.values())
+
+    def masked(self) -> set[str]:
+        """The names of the masks, and of the scores that they are added to. These are huge on purpose."""
+        names = {tensor.name for tensor in self.inputs if tensor.name.endswith("mask")}
+        for op in self.ops:
+            if op.kind != "Softmax" and any(tensor.name in names for tensor in op.inputs):
+                names.update(tensor.name for tensor in op.outputs)
+        return names
+
+    def pruned(self) -> "Graph":
+        """Without the ops that no output depends on."""
+        needed, ops = {tensor.name for tensor in self.outputs}, []
+        for op in reversed(self.ops):
+            if any(tensor.name in needed for tensor in op.outputs):
+                needed.update(tensor.name for tensor in op.inputs)
+                ops.append(op)
+        return Graph(self.name, self.inputs, self.outputs, ops[::-1], self.taps)
 
     def rewritten(self, change: Callable[[Tensor], Tensor]) -> "Graph":
         """The same ops on other tensors. `change` is asked once for each tensor."""

@@ -20,6 +20,11 @@ def rotary_tables(frequencies: Array, settings: Settings) -> dict[str, Array]:
     return {name: table.astype(np.float32) for name, table in tables.items()}
 
 
+def slow_pairs(frequencies: Array, history: int) -> Array:
+    """Whether each pair of channels turns by under 60 degrees over the whole history."""
+    return frequencies * history < np.pi / 3
+
+
 def key_centre(bias: Array, frequencies: Array, history: int) -> Array:
     """The part of K's bias that all keys share, as [KV heads, head size].
 
@@ -27,5 +32,5 @@ def key_centre(bias: Array, frequencies: Array, history: int) -> Array:
     carry. Softmax ignores what is taken from every key. That shrinks a pair while it turns by under 60
     degrees.
     """
-    slow = np.tile(frequencies * history < np.pi / 3, 2)
+    slow = np.tile(slow_pairs(frequencies, history), 2)
     return bias.reshape(-1, len(slow)) * slow

@@ -71,7 +71,9 @@ def _against_plugin(plugin: Plugin, binary: BinaryInfo) -> Iterator[str]:
             yield f"has other inputs in {graph.name} than {DRIVER} passes"
         if any(outputs.get(name) != prod(shape) for name, shape in zip(plugin.outputs, shapes, strict=True)):
             yield f"has other outputs in {graph.name} than {DRIVER} declares"
-        if states != {n: size for n, size in inputs.items() if n not in (*passed, interface.HISTORY_MASK)}:
+        # MNN counts a history in two-byte values.
+        kept = {t.name: inputs[t.name] // (2 if t.dtype == "uint8" else 1) for t in graph.inputs}
+        if states != {n: size for n, size in kept.items() if n not in (*passed, interface.HISTORY_MASK)}:
             yield f"has another history in {graph.name} than {DRIVER} keeps"
 
 

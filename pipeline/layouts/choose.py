@@ -7,12 +7,13 @@ from pipeline.layouts.dropin.layout import DROPIN_LAYOUT
 from pipeline.mnn.driver import Driver
 from pipeline.schemes.exact import EXACT_SCHEME
 from pipeline.schemes.fp16 import FP16_SCHEME
+from pipeline.schemes.int16.scheme import INT16_SCHEME
 from pipeline.schemes.scheme import Scheme
-from pipeline.settings import DROPIN, EXACT, FP16, HANDOFF, STANDALONE, Settings
+from pipeline.settings import DROPIN, EXACT, FP16, HANDOFF, INT16, STANDALONE, Settings
 from pipeline.spec import CpuModel, Layout, PackSpec
 
 LAYOUTS: dict[str, Layout] = {STANDALONE: STANDALONE_LAYOUT, DROPIN: DROPIN_LAYOUT, HANDOFF: HANDOFF_LAYOUT}
-SCHEMES: dict[str, Scheme] = {FP16: FP16_SCHEME, EXACT: EXACT_SCHEME}
+SCHEMES: dict[str, Scheme] = {FP16: FP16_SCHEME, EXACT: EXACT_SCHEME, INT16: INT16_SCHEME}
 
 
 def plan_spec(cpu: CpuModel, settings: Settings, shipped: Driver | None = None) -> PackSpec:

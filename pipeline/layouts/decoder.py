@@ -12,7 +12,8 @@ import numpy as np
 
 from pipeline import architecture as names
 from pipeline.graph import interface, rotary
-from pipeline.graph.decoder import Decoder, Piece, Role
+from pipeline.graph.decoder import Balance, Decoder, Piece, Role
+from pipeline.graph.integer_decoder import IntegerDecoder
 from pipeline.graph.ir import Array, Graph, by_token
 from pipeline.mnn import schema
 from pipeline.mnn.driver import FLOAT, INT, Driver, NetWriter, Plugin
@@ -50,7 +51,8 @@ class DecoderPart(Part):
         return 1 if self.piece.role == Role.HEAD else tokens
 
     def describe(self) -> list[Graph]:
-        return [Decoder(self.piece, graph.name, graph.rows, graph.slots).build() for graph in self.graphs]
+        decoder = IntegerDecoder if self.piece.balance else Decoder
+        return [decoder(self.piece, graph.name, graph.rows, graph.slots).build() for graph in self.graphs]
 
     def by_token(
         self, graph: Graph, feeds: Mapping[str, Array], outputs: Mapping[str, Array]
@@ -59,15 +61,22 @@ class DecoderPart(Part):
             t.name: t.encoding.decode(outputs[t.name]) if t.encoding else outputs[t.name]
             for t in graph.outputs
         }
+        factors = self.state_factors()
         for index, name in enumerate("KV"):
             if (state := interface.STATE_OUT.format(index)) in values:
-                yield name, by_token(values[state]), None
+                label = f"8-bit {name}" if outputs[state].dtype == np.uint8 else name
+                yield label, by_token(values[state] * factors[index]), None
         for index, name in enumerate("KV" if interface.NEW_KV in values else ""):
-            yield name, by_token(values[interface.NEW_KV][index, None]), None
+            yield name, by_token(values[interface.NEW_KV][index, None] * factors[index]), None
         if interface.HIDDEN_OUT in values:
             yield "hidden", by_token(values[interface.HIDDEN_OUT]), by_token(feeds[interface.HIDDEN_IN])
         if interface.LOGITS in values:
             yield "logits", values[interface.LOGITS][0], None
+
+    def state_factors(self) -> Array:
+        """What undoes the balance of its K and V, as [2, KV heads, 1, head size] or as ones."""
+        balance = self.piece.balance
+        return np.stack([balance.keys, balance.values])[:, :, None] if balance else np.ones(2, np.float32)
 
     @cached_property
     def _digests(self) -> dict[str, str]:
@@ -141,7 +150,11 @@ class DecoderLayout(Layout):
         """It looks up the rotary rows, and calls each binary in turn."""
         net, parts = NetWriter(), decoder_parts(spec)
         plugins = [
-            Plugin.calling(part.path, sorted(part.describe(), key=lambda graph: order.index(graph.name)))
+            Plugin.calling(
+                part.path,
+                sorted(part.describe(), key=lambda graph: order.index(graph.name)),
+                part.scheme.state_bytes,
+            )
             for part, order in zip(parts, orders, strict=True)
         ]
         hidden = net.input("input_ids", FLOAT, -1, 1, spec.model.arch.hidden)
@@ -189,7 +202,9 @@ def decoder_part(
         for rows in settings.chunks
         for slots in tiers
     )
-    piece = Piece(model.arch, role, index, linears, tensors.norms, settings.history, tiered, centre)
+    ones = np.ones((model.arch.kv_heads, model.arch.head_dim), np.float32)
+    balance = Balance(ones, ones, 0 * ones) if scheme.calibrates and role != Role.HEAD else None
+    piece = Piece(model.arch, role, index, linears, tensors.norms, settings.history, tiered, centre, balance)
     label = "lm_head" if role == Role.HEAD else f"layer {index}"
     return DecoderPart(index=index, label=label, graphs=graphs, scheme=scheme, piece=piece)
 
@@ -217,9 +232,13 @@ def _shared_inputs(
 
 
 def _join_keys_and_values(net: NetWriter, parts: list[DecoderPart], new_kv: list[str]) -> None:
-    """The CPU needs the true K, so the centres go back in, in float32."""
-    centres = [part.piece.key_centre for part in parts if part.piece.key_centre is not None]
-    joined = net.op(OpType.CONCAT, "centred_states" if centres else KEYS_AND_VALUES, new_kv, {0: 0})
+    """The CPU needs the true K and V, so the balance and the centres are undone, in float32."""
+    centres = [part.piece.centre for part in parts if part.piece.centre is not None]
+    factors = [part.state_factors() for part in parts if part.piece.balance]
+    name = "centred_states" if centres else KEYS_AND_VALUES
+    joined = net.op(OpType.CONCAT, "balanced_states" if factors else name, new_kv, {0: 0})
+    if factors:
+        joined = net.binary(name, schema.MULTIPLY, joined, net.constant("balance", np.concatenate(factors)))
     if centres:
         offsets = np.stack([side for centre in centres for side in (centre, np.zeros_like(centre))])[
             :, :, None

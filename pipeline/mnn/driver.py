@@ -38,7 +38,7 @@ class Plugin:
     rows: list[int]
 
     @classmethod
-    def calling(cls, path: str, graphs: Sequence[Graph]) -> "Plugin":
+    def calling(cls, path: str, graphs: Sequence[Graph], state_bytes: int = 2) -> "Plugin":
         """For a binary that holds these graphs in this order."""
         inputs, outputs = (
             [
@@ -48,6 +48,8 @@ class Plugin:
             for side in ("inputs", "outputs")
         )
         states = [t.shape for t in graphs[0].inputs if t.name.startswith(interface.STATE_IN.format(""))]
+        # MNN counts a history in two-byte values, and gives garbage with no message if the count is wrong.
+        states = [(*shape[:-1], shape[-1] * state_bytes // 2) for shape in states]
         return cls(
             path,
             [tensor.name for tensor in inputs[0]],

@@ -41,13 +41,12 @@ def _slice(op: Op, data: Array, begin: Array, end: Array, axes: Array, steps: Ar
     return data[(slice(None),) * int(axes[0]) + (slice(begin[0], end[0], steps[0]),)]
 
 
+BINARY_OPS = {schema.ADD: np.add, schema.MULTIPLY: np.multiply, schema.MAXIMUM: np.maximum}
 CPU_OPS: dict[int, Callable[..., Any]] = {
     OpType.CONST: lambda op: read_blob(op.params),
     OpType.RESHAPE: lambda op, x: x.reshape(op.params.array(0)),
     OpType.GATHER: lambda op, table, indices: table[indices],
-    OpType.BINARY: lambda op, a, b: {schema.ADD: np.add, schema.MAXIMUM: np.maximum}[op.params.scalar(0)](
-        a, b
-    ),
+    OpType.BINARY: lambda op, a, b: BINARY_OPS[op.params.scalar(0)](a, b),
     OpType.CONCAT: lambda op, *parts: np.concatenate(parts, op.params.scalar(0)),
     OpType.STRIDED_SLICE: _slice,
 }

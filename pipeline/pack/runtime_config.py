@@ -5,6 +5,8 @@ from typing import Any
 from pipeline.files.documents import dump_json
 
 CONFIG_QNN, LLM_CONFIG, DRIVER = "config_qnn.json", "qnn/llm_config.json", "qnn/llm.mnn"
+# The ranges of an int16 pack. The check reads them, and the phone does not.
+CALIBRATION = "qnn/calibration.json"
 # These would send the runtime to other folders than the pack's.
 DROPPED = ("base_dir", "npu_model_dir")
 

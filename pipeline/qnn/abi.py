@@ -70,6 +70,8 @@ DATA_TYPES = {
     "uint16": 0x0416,
     "bool": 0x0508,
 }
+# A 32-bit integer that has an encoding.
+INT32_CODES = 0x0332
 INPUT, OUTPUT, INNER, CONSTANT = 0, 1, 3, 4
 DEFINED, UNDEFINED = 1, 0x7FFFFFFF
 # Each encoding's number, and the `struct` format of its fields.

@@ -38,7 +38,8 @@ class Emitter:
         fields = declared.v1
         fields.name = tensor.name.encode()
         fields.role = role if tensor.data is None else abi.CONSTANT
-        fields.dtype = abi.DATA_TYPES[tensor.dtype]
+        is_bias = tensor.dtype == "int32" and tensor.encoding
+        fields.dtype = abi.INT32_CODES if is_bias else abi.DATA_TYPES[tensor.dtype]
         fields.rank, fields.dims = len(tensor.shape), (c_uint32 * len(tensor.shape))(*tensor.shape)
         fields.encoding = self._encoding(tensor)
         if tensor.data is not None:

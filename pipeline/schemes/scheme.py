@@ -42,6 +42,14 @@ class Scheme(ABC):
     limits: Limits
     modifications: tuple[str, ...]
 
+    # Whether a build first measures the model's ranges on a text.
+    calibrates = False
+
+    @property
+    def state_bytes(self) -> int:
+        """Of each value in the history of K and V."""
+        return 2
+
     @abstractmethod
     def store(self, name: str, matrix: Matrix) -> Tensor:
         """A whole matrix, of shape [out, in], as the NPU holds it."""

@@ -1,0 +1,151 @@
+"""The job that measures a model's ranges for the `int16` scheme, once for all chips.
+
+It drives the pack's own driver on the host with every graph still in float16, a part at a time.
+"""
+
+import hashlib
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pipeline import costs
+from pipeline.errors import BadInput, CheckFailed
+from pipeline.files.paths import CALIBRATION_TEXT
+from pipeline.graph import interface
+from pipeline.graph.decoder import Role
+from pipeline.graph.ir import Array, Graph
+from pipeline.graph.rotary import slow_pairs
+from pipeline.jobs.graph import Job
+from pipeline.layouts.calibrated import Measured, calibrated_part, write_calibration
+from pipeline.layouts.decoder import DecoderPart
+from pipeline.mnn.driver import Driver, Plugin
+from pipeline.mnn.simulate import Call, Feeds, call_plugin, engine_call
+from pipeline.mnn.tokenizer import ChatTokenizer, with_tokenizer
+from pipeline.pack.runtime_config import DRIVER
+from pipeline.schemes.int16.ranges import Measurements, measure_balance, results
+from pipeline.spec import PackSpec
+
+CALIBRATION_RESULT = "calibration.json"
+MAX_TEXT_BYTES = 1 << 20
+FEWEST_CHARACTERS = 1000
+# The built-in text is cut to the first, and a user's to the second.
+USUAL_TOKENS, MOST_TOKENS = 1024, 8192
+BETWEEN_PROMPTS = re.compile(r"^---[ \t]*$", re.MULTILINE)
+
+
+def read_text(path: Path | None) -> str:
+    """A user's calibration text, or the built-in one."""
+    path = path or CALIBRATION_TEXT
+    way_out = "Correct it, or take `calibration` out of the recipe to use the built-in text."
+    if not path.is_file() or path.stat().st_size > MAX_TEXT_BYTES:
+        raise BadInput(f"The calibration text {path} is not a file of at most 1 MiB. {way_out}")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise BadInput(f"The calibration text {path} is not text in UTF-8. {way_out}")
+    if sum(map(len, _prompts(text))) < FEWEST_CHARACTERS:
+        raise BadInput(
+            f"The calibration text {path} has fewer than {FEWEST_CHARACTERS} characters, too few to show "
+            f"the model's ranges. {way_out}"
+        )
+    return text
+
+
+def calibration_job(spec: PackSpec, text: str, chips: int) -> Job:
+    room = USUAL_TOKENS if text == read_text(None) else MOST_TOKENS
+    cost = costs.calibration(spec, min(room, len(text) // 2), chips)
+    return Job("calibration", "calibrating", calibrate, (spec, text, room), cost)
+
+
+def calibrate(spec: PackSpec, text: str, room: int, out: Path, work: Path) -> None:
+    """A job. It leaves the file that the pack ships."""
+    tokens = with_tokenizer(spec.configs, spec.model.embedding.rows, work, _tokenize, text, room)
+    calls, measured = _calls(spec, tokens), dict[str, Measured]()
+
+    def run_plugin(plugin: Plugin, calls: list[Call]) -> list[Feeds]:
+        measured[plugin.path], outputs = _measure(spec, plugin, calls)
+        return outputs
+
+    driver = Driver.parse(spec.small_files()[DRIVER])
+    assert driver is not None
+    spec.layout.drive(spec, driver, calls, run_plugin)
+    count, parts = sum(call.count for call in calls), [measured[part.path] for part in spec.parts]
+    (out / CALIBRATION_RESULT).write_bytes(
+        write_calibration(count, hashlib.sha256(text.encode()).hexdigest(), parts)
+    )
+
+
+def _prompts(text: str) -> list[str]:
+    return [prompt.strip() for prompt in BETWEEN_PROMPTS.split(text) if prompt.strip()]
+
+
+def _tokenize(tokenizer: ChatTokenizer, text: str, room: int) -> list[int]:
+    """Each prompt in the chat template, cut to its share of the room."""
+    prompts, tokens = _prompts(text)[: room // 128], list[int]()
+    for left, prompt in zip(range(len(prompts), 0, -1), prompts, strict=True):
+        share = (room - len(tokens)) // left
+        tokens += tokenizer.fit_prompt(prompt[: 16 * share], share)[0]
+    return tokens
+
+
+def _calls(spec: PackSpec, tokens: list[int]) -> list[Call]:
+    """Whole chunks, spread from the first position to the last, since rotary turns K as positions grow.
+
+    The last chunk starts a text of its own, as a prompt without a template does: trained models put their
+    largest values on the first token, whichever it is.
+    """
+    rows, history = spec.settings.chunks[0], spec.settings.history
+    count = max(3, -(-len(tokens) // rows))
+    *chat, plain = np.split(spec.model.embed(np.resize(tokens, count * rows).tolist()), count)
+    calls, at_once = [], history // rows
+    for first in range(0, len(chat), at_once):
+        chunks = chat[first : first + at_once]
+        # Attention on the CPU takes no gaps, and needs none.
+        last = history - rows if spec.parts[0].graphs[0].slots else (len(chunks) - 1) * rows
+        positions = np.linspace(0, last, len(chunks)).astype(int).tolist()
+        calls += [engine_call(chunk, rows, at) for chunk, at in zip(chunks, positions, strict=True)]
+    return [*calls, engine_call(plain, rows, 0)]
+
+
+def _measure(spec: PackSpec, plugin: Plugin, calls: list[Call]) -> tuple[Measured, list[Feeds]]:
+    """What the part's graphs need to run in integers, and their outputs."""
+    from pipeline.graph.interpreter import interpret
+
+    part, measured = spec.part_at(plugin.path), Measured()
+    if isinstance(part, DecoderPart):
+        if part.piece.role == Role.HEAD:
+            # For one token it waits for its weights, so integers gain nothing. No other part reads its
+            # logits.
+            return measured, [{interface.LOGITS: np.zeros(1)} for _ in calls]
+        keys, values = _keys_and_values(part, calls)
+        measured = measure_balance(keys, values, slow_pairs(spec.model.frequencies, spec.settings.history))
+        part = calibrated_part(part, measured)
+    graphs, measurements = part.encode().graphs, Measurements()
+
+    def execute(graph: Graph, call: Call) -> Feeds:
+        places = {tensor.name: place for place, tensor in enumerate(results(graph))}
+        return interpret(
+            graph, call.feeds, lambda name, values: measurements.add(places[name], values)
+        ).outputs
+
+    outputs = call_plugin(plugin, graphs, calls, execute)
+    return measured | {"levels": measurements.levels(graphs[0])}, outputs
+
+
+def _keys_and_values(part: DecoderPart, calls: list[Call]) -> Array:
+    """A layer's K and V alone, as [2, KV heads, tokens, head size]."""
+    from pipeline.graph.interpreter import interpret
+
+    piece = replace(part.piece, role=Role.KEYS_AND_VALUES)
+    (graph,) = replace(part, piece=piece, graphs=part.graphs[:1]).encode().graphs
+    found = np.concatenate([interpret(graph, call.feeds).outputs[interface.NEW_KV] for call in calls], 2)
+    if not np.isfinite(found).all():
+        raise CheckFailed(
+            f"The calibration failed at {part.label}: its K or V overflows float16, which the scheme int16 "
+            "uses too. Try the layout dropin, which leaves such values to the CPU."
+        )
+    return found

@@ -1,0 +1,64 @@
+"""A calibration as a pack ships it, and the spec that it completes.
+
+With the file, `npupack check` rebuilds the very graphs that were compiled, on any machine and without the
+text.
+"""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import BadInput
+from pipeline.files.documents import parse_json
+from pipeline.graph.decoder import Balance
+from pipeline.graph.ir import Array
+from pipeline.layouts.decoder import DecoderPart
+from pipeline.schemes.int16.ranges import LARGEST_LEVEL, range_at, results
+from pipeline.schemes.int16.scheme import IntegerScheme
+from pipeline.spec import PackSpec, Part
+
+# What was measured for one part: the `levels` of its results, and a layer's balance.
+Measured = dict[str, Any]
+
+
+def write_calibration(tokens: int, text_sha256: str, parts: list[Measured]) -> bytes:
+    document = {"tokens": tokens, "text_sha256": text_sha256, "parts": parts}
+    return json.dumps(document, separators=(",", ":")).encode() + b"\n"
+
+
+def calibrated_spec(spec: PackSpec, content: bytes, shown_as: str) -> PackSpec:
+    document = parse_json(content, shown_as)
+    try:
+        parts = [calibrated_part(*pair) for pair in zip(spec.parts, document["parts"], strict=True)]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise BadInput(
+            f"{shown_as} is not a calibration of these graphs ({error!s:.200}). Build the pack again, or "
+            "use the npupack that built it."
+        ) from None
+    return replace(spec, parts=tuple(parts), calibration=content)
+
+
+def calibrated_part(part: Part, measured: Measured) -> Part:
+    """What `measured` lacks stays as it is."""
+    assert isinstance(part.scheme, IntegerScheme)
+    scheme = replace(part.scheme, levels=tuple(measured.get("levels", ())))
+    if isinstance(part, DecoderPart) and (old := part.piece.balance) and "keys" in measured:
+        keys, values = (range_at(_levels(measured.get(name, 0))) for name in ("keys", "values"))
+        arrays = (
+            np.broadcast_to(x, old.keys.shape).astype(np.float32)
+            for x in (np.tile(keys, 2), values, np.array(measured["shift"], float))
+        )
+        part = replace(part, piece=replace(part.piece, balance=Balance(*arrays)))
+    _levels([level or 0 for level in scheme.levels] or 0)
+    if scheme.levels and len(scheme.levels) != len(results(part.describe()[0])):
+        raise ValueError(f"{part.label} has other ops")
+    return replace(part, scheme=scheme)
+
+
+def _levels(given: Any) -> Array:
+    levels = np.array(given)
+    if levels.dtype != int or np.abs(levels).max() > LARGEST_LEVEL:
+        raise ValueError(f"a level is not a whole number from -{LARGEST_LEVEL} to {LARGEST_LEVEL}")
+    return levels

@@ -1,0 +1,113 @@
+"""From the values that a graph computed on some text to the range of each result, or to float16.
+
+A range is kept as a level: the whole number n of 2 ** (n / 4). On so coarse a grid, the last digits of a
+machine's arithmetic rarely change one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from pipeline.graph.ir import MOVES, Array, Graph, Tensor
+
+LEVELS_PER_OCTAVE = 4
+LARGEST_LEVEL = 24 * LEVELS_PER_OCTAVE
+# A range is this many times the largest value that the calibration met. 16 bits can afford more than 8.
+WIDE_MARGIN, NARROW_MARGIN = 3.0, 1.25
+# A result stays in float16 if rounding would cost a typical token more than this share of its mean magnitude.
+LARGEST_NOISE = 0.02
+# V's channels are balanced if the largest is this many times the median one.
+UNEVEN_VALUES = 4
+
+# One for each of `results(graph)`. None leaves a result in float16.
+Levels = tuple[int | None, ...]
+
+
+def level_of(value: Any) -> Array:
+    """The lowest level that holds each value."""
+    exact = np.log2(np.maximum(value, 2.0**-24)) * LEVELS_PER_OCTAVE
+    return np.minimum(np.ceil(exact), LARGEST_LEVEL).astype(int)
+
+
+def range_at(level: Any) -> Any:
+    return 2.0 ** (level / LEVELS_PER_OCTAVE)
+
+
+def results(graph: Graph) -> list[Tensor]:
+    """What the graph computes.
+
+    A part's graphs differ only in how they move values, so their results pair up.
+    """
+    return [op.outputs[0] for op in graph.ops if op.kind not in MOVES]
+
+
+def families(graph: Graph) -> dict[str, str]:
+    """For each tensor, one name for all that hold the same values rearranged, and so share an encoding."""
+    members = {t.name: [t.name] for t in (*graph.inputs, *graph.constants, *results(graph))}
+    for op in graph.ops:
+        if op.kind in MOVES:
+            joined = members[op.inputs[0].name]
+            for tensor in (*op.inputs, *op.outputs):
+                if (other := members.get(tensor.name, [tensor.name])) is not joined:
+                    joined += other
+                    members |= dict.fromkeys(other, joined)
+    return {name: family[0] for name, family in members.items()}
+
+
+class Measurements:
+    """The magnitudes of a part's results, over any number of runs of its graphs."""
+
+    def __init__(self) -> None:
+        self.peaks: dict[int, float] = defaultdict(float)
+        self.typical: dict[int, list[float]] = defaultdict(list)
+
+    def add(self, place: int, values: Any) -> None:
+        """One run's values of the result at this place, as a torch tensor."""
+        sizes = values.abs()
+        peak = float(sizes.max())
+        self.peaks[place] = max(self.peaks[place], math.inf if math.isnan(peak) else peak)
+        self.typical[place].append(float(sizes.mean(-1).median()))
+
+    def levels(self, graph: Graph) -> Levels:
+        family, computed = families(graph), results(graph)
+        narrow = {family[op.outputs[0].name] for op in graph.ops if op.kind == "Convert"}
+        places = defaultdict(list)
+        for place, tensor in enumerate(computed):
+            places[family[tensor.name]].append(place)
+        chosen = {name: self._level(own, narrow=name in narrow) for name, own in places.items()}
+        return tuple(chosen[family[tensor.name]] for tensor in computed)
+
+    def _level(self, places: Iterable[int], *, narrow: bool) -> int | None:
+        peak = max(self.peaks[place] for place in places)
+        if narrow:
+            return int(level_of(peak * NARROW_MARGIN))
+        typical = np.mean([self.typical[place] for place in places])
+        noise = peak * WIDE_MARGIN / 2**15 / math.sqrt(12)
+        return int(level_of(peak * WIDE_MARGIN)) if noise < LARGEST_NOISE * typical else None
+
+
+def measure_balance(keys: Array, values: Array, slow: Array) -> dict[str, Any]:
+    """The balance under which all channels of K and V fill one range. Both are [heads, tokens, size].
+
+    K's factors cost nothing, since Q takes them over. Rotary mixes the two channels of a pair, so they share
+    a factor, and only a `slow` pair keeps a middle that can be taken out. V's factors must be multiplied
+    back, so it gets them only if its channels differ widely.
+    """
+    middle = (keys.max(1) + keys.min(1)) / 2 * np.tile(slow, 2)
+    pairs = np.split(np.abs(keys - middle[:, None]), 2, 2)
+    key_peaks, value_peaks = (
+        np.where(slow, np.maximum(*pairs), np.hypot(*pairs)).max(1),
+        np.abs(values).max(1),
+    )
+    # A quiet channel may speak up in another text, and rounding it finely gains little.
+    key_peaks, value_peaks = (np.maximum(x, np.median(x, 1, keepdims=True)) for x in (key_peaks, value_peaks))
+    top = float(np.clip(value_peaks.max(), 1 / 4, 64))
+    levels, step = level_of(key_peaks / top), 2.0 ** math.floor(math.log2(top) - 4)
+    shift = np.round(middle / np.tile(range_at(levels), 2) / step) * step + 0
+    balance = {"keys": levels.tolist(), "shift": shift.tolist()}
+    if value_peaks.max() > UNEVEN_VALUES * np.median(value_peaks):
+        balance["values"] = level_of(np.minimum(value_peaks * 1.5, value_peaks.max()) / top).tolist()
+    return balance
