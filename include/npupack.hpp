@@ -28,6 +28,7 @@
 namespace npupack {
 
 using MNN::Transformer::Llm;
+using MNN::Transformer::LlmStatus;
 using Tokens = std::vector<int>;
 
 // What a self-test found. `error` is the logits' relative error, or -1 if the test did not get that far.
@@ -77,8 +78,10 @@ inline size_t largest(Llm& llm, const std::string& key) {
     return static_cast<size_t>(best);
 }
 
+// After a prompt that it cut into chunks, MNN reports a reply of no tokens as finished.
 inline bool running(const Llm& llm) {
-    return llm.getContext()->status == MNN::Transformer::LlmStatus::RUNNING;
+    const LlmStatus status = llm.getContext()->status;
+    return status == LlmStatus::RUNNING || status == LlmStatus::MAX_TOKENS_FINISHED;
 }
 
 inline Tokens slice(const Tokens& tokens, size_t from, size_t to) {
@@ -138,9 +141,9 @@ public:
         Tokens all = tokens_;
         all.insert(all.end(), context->history_tokens.begin() + listed_.size(),
                    context->history_tokens.end());
-        const bool stopped = context->status == MNN::Transformer::LlmStatus::NORMAL_FINISHED;
+        const bool stopped = context->status == LlmStatus::NORMAL_FINISHED;
         if (stopped && all.size() > tokens_.size()) all.pop_back();
-        const bool failed = context->status == MNN::Transformer::LlmStatus::INTERNAL_ERROR;
+        const bool failed = context->status == LlmStatus::INTERNAL_ERROR;
         return !failed && all.size() == size_t(context->all_seq_len) ? all : Tokens();
     }
 
@@ -370,8 +373,8 @@ public:
         const size_t last = conversation.size() - 1, npu_end = std::min(last, history_);
         const Tokens held = cpu_cache_.content();
         cpu_.generate_init(out, end_with);
-        size_t done = cpu_.reuse_kv() ? std::min(detail::common_start(held, conversation), last) : 0,
-               spared = 0;
+        const bool goes_on = cpu_.reuse_kv() && !has_quantized_cache();
+        size_t done = goes_on ? std::min(detail::common_start(held, conversation), last) : 0, spared = 0;
         cpu_cache_.keep(done);
         if (problem_.empty()) problem_ = wrong_setting();
         if (problem_.empty() && is_worth_it(conversation, done, npu_end)) {
@@ -422,15 +425,23 @@ private:
     // A CPU is taken to read one token in the time that the NPU takes for this many.
     enum { kRowsPerToken = 8 };
 
+    // MNN takes such a cache's ranges from whatever one call brings, and goes wrong if a prompt comes in
+    // pieces.
+    bool has_quantized_cache() {
+        const bool is_set = !detail::setting(cpu_, "attention_mode").empty();
+        return detail::largest(cpu_, is_set ? "attention_mode" : "quant_qkv") % 8 != 0;
+    }
+
     std::string wrong_setting() {
         const std::string backend = detail::setting(cpu_, "backend_type");
-        if (npu_.getContext()->status == MNN::Transformer::LlmStatus::NOT_LOADED) {
+        if (npu_.getContext()->status == LlmStatus::NOT_LOADED) {
             return "The pack is not loaded.";
         }
         if (!chunk_ || detail::setting(npu_, "npupack_layout") == "dropin") {
             return "The first model is not a handoff or standalone pack. Open its config_qnn.json.";
         }
         if (!backend.empty() && backend != "cpu") return "The CPU model's backend_type must be cpu.";
+        if (has_quantized_cache()) return "The CPU model's attention_mode must be 0 or 8, for a float cache.";
         if (!detail::setting(cpu_, "speculative_type").empty() || detail::largest(cpu_, "chunk_limits")) {
             return "The CPU model must have neither a speculative_type nor chunk_limits.";
         }
@@ -554,7 +565,7 @@ int main(int argc, char** argv) {
     std::printf("\n%s\nprompt tokens num = %zu\ndecode tokens num = %d\nprefill speed = %.2f tok/s\n",
                 std::string(33, '#').c_str(), prompt.size(), writer.getContext()->gen_seq_len,
                 prompt.size() / seconds.count());
-    return writer.getContext()->status == MNN::Transformer::LlmStatus::INTERNAL_ERROR;
+    return writer.getContext()->status == npupack::LlmStatus::INTERNAL_ERROR;
 }
 #endif  // NPUPACK_MAIN
 

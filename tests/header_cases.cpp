@@ -82,6 +82,7 @@ void faulty(const std::string& fault, const std::string& self_test) {
     if (fault == "untested" || !self_test.empty()) pair.npu.config["npupack_history"] = "20";
     if (fault == "history") pair.npu.history = 10;
     if (fault == "no debug") pair.cpu.config.erase("enable_debug");
+    if (fault == "int8 cache") pair.cpu.config["attention_mode"] = "9";
     if (fault == "gpu") pair.cpu.config["backend_type"] = "\"opencl\"";
     if (fault == "draft") pair.cpu.config["speculative_type"] = "\"eagle\"";
     npupack::Handoff handoff(pair.npu, pair.cpu, 50);

@@ -66,6 +66,7 @@ def test_the_cpu_computes_only_the_last_token_and_what_lies_past_the_history(run
         ("history", "could not read token 8"),
         ("no debug", "configure"),
         ("untested", "self_test"),
+        ("int8 cache", "attention_mode"),
         ("gpu", "backend_type"),
         ("draft", "speculative_type"),
     ],

@@ -12,11 +12,10 @@ from pipeline.pack.selftest import SELF_TEST, SelfTest
 from tests.cli import npupack
 from tests.models import QWEN3, build, transformers_logits
 
-LAYOUTS = ["handoff"]
 TOKENS = list(range(40))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["handoff", "dropin"])
 def test_every_chip_ships_the_cpu_models_values_with_or_without_the_check(layout, tmp_path):
     options = ("--set", f"layout={layout}")
     checked = build(QWEN3, tmp_path / "checked", *options)

@@ -10,6 +10,7 @@ from pipeline.check import measures, verdict
 from pipeline.check.layout import HOST, LayoutCheck, Replies
 from pipeline.check.measures import rounded
 from pipeline.check.passage import CHAT_TOKENS, write_passage
+from pipeline.check.selftest import write_self_test
 from pipeline.costs import PROCESS_BYTES
 from pipeline.errors import BadInput
 from pipeline.files.atomic import scratch
@@ -25,7 +26,7 @@ from pipeline.mnn.driver import Driver
 from pipeline.mnn.program import Program, for_wheel
 from pipeline.mnn.simulate import Call, Feeds, cut_into_chunks
 from pipeline.settings import DROPIN, Limits
-from pipeline.spec import PackSpec
+from pipeline.spec import CpuModel, PackSpec
 
 # The CPU branch reads a prompt of up to this many tokens, and then some one at a time.
 SHORT_PROMPT, SINGLE_TOKENS = 8, 3
@@ -46,17 +47,8 @@ def check_cpu_branch(spec: PackSpec, driver: Driver, out: Path, work: Path) -> d
     tokens = write_passage(configs, spec.model.vocabulary, CHAT_TOKENS, CHAT_TOKENS, work).tokens
     turns = [tokens[:prompt], *([token] for token in tokens[prompt : prompt + SINGLE_TOKENS])]
 
-    def logits(graph: bytes, keys: dict[str, Any]) -> Array | None:
-        try:
-            with scratch(work) as folder:
-                arguments = (configs, for_wheel(graph), keys, turns, folder)
-                return Workers("fork").run("MNN's CPU runtime", _forward, *arguments, time_limit=time_limit())
-        except Crashed:
-            return None
-
-    if (wanted := logits(configs.path("llm_model").read_bytes(), {})) is None:
-        raise BadInput(f"MNN's own runtime cannot run {configs.folder}. Download the whole model again.")
-    found = logits(driver.content, {"attention_mask": "float"})
+    wanted = _own_logits(configs, {}, turns, work)
+    found = _logits(configs, driver.content, {"attention_mask": "float"}, turns, work)
     if found is None or not np.array_equal(found, wanted):
         finding = (
             "MNN cannot run a reply with it"
@@ -67,6 +59,34 @@ def check_cpu_branch(spec: PackSpec, driver: Driver, out: Path, work: Path) -> d
             "llm.mnn", finding, "ops of the CPU model that were changed or miswired", verdict.AGAIN
         )
     return {"ran": True, "tokens": prompt + SINGLE_TOKENS}
+
+
+def make_self_test(cpu: CpuModel, vocabulary: int, out: Path, work: Path) -> None:
+    """A job: the CPU model in MNN, on the prompt that opens the host's passage."""
+    configs = Configs.read(cpu.folder)
+    passage = write_passage(configs, vocabulary, CHAT_TOKENS, CHAT_TOKENS, work)
+    tokens = passage.tokens[: passage.prompt]
+    # With weights as stored, MNN rounds activations to 8 bits. A scale for each block makes that far finer.
+    keys = {"dynamic_option": 2, "attention_mode": 8, "chunk": 0}
+    write_self_test(out, tokens, _own_logits(configs, keys, [tokens], work)[0, -vocabulary:])
+
+
+def _own_logits(configs: Configs, keys: dict[str, Any], turns: list[list[int]], work: Path) -> Array:
+    if (logits := _logits(configs, configs.path("llm_model").read_bytes(), keys, turns, work)) is None:
+        raise BadInput(f"MNN's own runtime cannot run {configs.folder}. Download the whole model again.")
+    return logits
+
+
+def _logits(
+    configs: Configs, graph: bytes, keys: dict[str, Any], turns: list[list[int]], work: Path
+) -> Array | None:
+    """After each turn, or None if MNN crashes."""
+    try:
+        with scratch(work) as folder:
+            arguments = (configs, for_wheel(graph), keys, turns, folder)
+            return Workers("fork").run("MNN's CPU runtime", _forward, *arguments, time_limit=time_limit())
+    except Crashed:
+        return None
 
 
 def open_engine(configs: Configs, graph: bytes, keys: dict[str, Any], folder: Path) -> Any:
@@ -125,6 +145,13 @@ class DropinCheck(LayoutCheck):
             HOST: Job("check", "checking on the host", check_stretches, (spec, driver, limits), on_host),
             "mnn": Job("check", "checking the CPU branch in MNN", check_cpu_branch, (spec, driver), in_mnn),
         }
+
+    def self_test(self, spec: PackSpec) -> Job:
+        memory = PROCESS_BYTES + int(1.3 * spec.configs.path("llm_weight").stat().st_size)
+        cost = Cost(1 + spec.model.layer_weights * 5e-9, memory)
+        return Job(
+            "selftest", "making the self-test", make_self_test, (spec.cpu, spec.model.vocabulary), cost
+        )
 
     def summary(self, results: dict[str, Any]) -> dict[str, Any]:
         in_mnn = {**results["mnn"], "error": results[HOST]["reader_error"], "cpu_branch_exact": True}

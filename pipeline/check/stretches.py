@@ -17,6 +17,7 @@ from pipeline.check.emulator import Sample, sample_name, save_sample
 from pipeline.check.integers import count_integers
 from pipeline.check.measures import relative_error, rounded
 from pipeline.check.passage import Passage, chosen_rows
+from pipeline.check.selftest import save_answer
 from pipeline.graph.interpreter import interpret
 from pipeline.graph.ir import Array, Graph, PerAxis
 from pipeline.layouts.dropin.cut import MEASURING
@@ -83,6 +84,7 @@ class StretchCheck:
         positions = np.arange(self.prompt)
         # lm_head is the CPU model's own, so it has no error of its own.
         verdict.require_logits(np.zeros(own), positions[-own:], float(kl.mean()), top1, self.limits)
+        save_answer(out, self.passage.tokens[: self.prompt], found[own - 1])
         parts = list(_to_emulate(self.spec.parts, [layer["peak"] for layer in self.layers]))
         for part in parts:
             save_sample(self.samples[part.index], out / sample_name(part))

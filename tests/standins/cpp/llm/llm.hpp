@@ -77,6 +77,8 @@ public:
     void generate(const std::vector<int>& tokens, int) {
         context_.history_tokens.insert(context_.history_tokens.end(), tokens.begin(), tokens.end());
         forward(tokens);
+        const size_t own_chunk = config.count("chunk") ? std::stoi(config["chunk"]) : 0;
+        if (own_chunk && tokens.size() > own_chunk) context_.status = LlmStatus::MAX_TOKENS_FINISHED;
     }
     // As in MNN, a stop token is listed but never read.
     void generate(int limit) {
