@@ -11,7 +11,7 @@ from pipeline.cli.output import PRINTED, outlive_readers, print_json
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError, suggest
 
 COMMANDS = (
-    "list", "new", "build", "check", "device", "inspect", "manifest", "dequantize", "export",
+    "list", "new", "build", "check", "device", "header", "inspect", "manifest", "dequantize", "export",
     "publish", "audit", "pull", "diff", "log", "promote", "rollback", "unpublish", "cache",
 )  # fmt: skip
 INTERRUPTED = 130
