@@ -1,21 +1,22 @@
 """Where a source visibly is not the model of a pack. Other weights of the same shape do not show."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import prod
 
 import numpy as np
 
-from pipeline.architecture import Architecture
 from pipeline.files.documents import read_json
 from pipeline.graph import interface
 from pipeline.graph.ir import Array
 from pipeline.graph.rotary import rotary_tables
+from pipeline.layouts.dropin.model import CutModel
 from pipeline.mnn.configs import CONFIG, Configs
 from pipeline.mnn.driver import Driver
 from pipeline.mnn.flat import DAMAGE
 from pipeline.mnn.model import Model
 from pipeline.mnn.net import read_blob
+from pipeline.mnn.program import Node, Program, needed, unfused
 from pipeline.mnn.schema import OpType
 from pipeline.settings import Settings
 from pipeline.source.locate import Source
@@ -55,18 +56,37 @@ def misfits(configs: Configs, driver: Driver, model: Model) -> Iterator[str]:
         yield "the pack's rotary tables are not those of the source's frequencies"
 
 
-def conversion_misfits(source: Source, arch: Architecture) -> Iterator[str]:
+def dropin_misfits(configs: Configs, driver: Driver, model: CutModel) -> Iterator[str]:
+    """A dropin driver keeps its CPU model's ops, which must read the same places of the weight file."""
+    for name, has, wants in (
+        ("hidden size", configs.get("hidden_size"), model.embedding.columns),
+        ("tie_embeddings", _tie(configs), _tie(model.configs)),
+    ):
+        if has != wants:
+            yield f"the pack's {name} is {has}, and the source's is {wants}"
+    ours, theirs = Program.read(driver.content), model.cut.program
+    if _numbers(ours.nodes) != _numbers(needed(theirs.main.nodes, theirs.main.outputs)):
+        yield "the pack's llm.mnn has other projections or constants than the source's"
+
+
+def _numbers(nodes: Sequence[Node]) -> set[bytes]:
+    """Where each projection's weights lie, and the float constants, such as rotary frequencies."""
+    slots = {OpType.CONVOLUTION: (6, "<i8"), OpType.CONST: (7, "<f4")}
+    members = (member for node in nodes for member in unfused(node) if member.kind in slots)
+    return {member.params.array(*slots[OpType(member.kind)]).tobytes() for member in members} - {b""}
+
+
+def conversion_misfits(source: Source, hidden: int, layers: int) -> Iterator[str]:
     """A checkpoint or a GGUF file against the model in the pack's cpu/."""
     stated = _gguf_shape(source) if source.kind == GGUF else _checkpoint_shape(source)
-    for name, has, wants in zip(
-        ("hidden size", "layer count"), (arch.hidden, arch.layers), stated, strict=True
-    ):
+    for name, has, wants in zip(("hidden size", "layer count"), (hidden, layers), stated, strict=True):
         if has != wants:
             yield f"the pack's {name} is {has}, and the source's is {wants}"
 
 
 def _checkpoint_shape(source: Source) -> list[object]:
     config = read_json(source.folder / CONFIG)
+    config = config.get("text_config") or config
     return [config.get("hidden_size"), config.get("num_hidden_layers")]
 
 

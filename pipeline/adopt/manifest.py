@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
-from pipeline.adopt.fit import conversion_misfits, misfits
+from pipeline.adopt.fit import conversion_misfits, dropin_misfits, misfits
 from pipeline.chips import CHIPS
 from pipeline.errors import BadInput
 from pipeline.files import atomic
@@ -13,6 +14,7 @@ from pipeline.files.hashing import FileEntry, describe_files, is_lfs_pointer
 from pipeline.inspect.agreement import against_entry, disagreements
 from pipeline.inspect.contents import Contents, read_contents
 from pipeline.layouts.choose import settings_of
+from pipeline.layouts.dropin.model import read_cut_model
 from pipeline.mnn.configs import Configs
 from pipeline.mnn.download import minimum_mnn
 from pipeline.mnn.model import read_model
@@ -38,7 +40,7 @@ from pipeline.pack.signature import SIG
 from pipeline.pack.tree import LocalTree
 from pipeline.qnn.compiler import runtime_of
 from pipeline.recipe import Recipe
-from pipeline.settings import STANDALONE
+from pipeline.settings import DROPIN, STANDALONE
 from pipeline.source.locate import Say, Source, locate
 from pipeline.source.selection import MNN
 from pipeline.wording import printable
@@ -158,12 +160,22 @@ def _require_same_download(pack: Path, old: Manifest, source: Source, cpu: list[
 def _misfits(pack: Path, chips: Iterable[Contents], source: Source) -> list[str]:
     if source.kind != MNN and not (pack / CPU).is_dir():
         return [f"it is not an MNN download, and the pack has no {CPU}/ that was made from it"]
-    model = read_model(source.folder if source.kind == MNN else pack / CPU)
-    problems = [] if source.kind == MNN else list(conversion_misfits(source, model.arch))
+    folder, problems = source.folder if source.kind == MNN else pack / CPU, list[str]()
+    plain, any_dense = cache(read_model), cache(read_cut_model)
     for chip in chips:
         assert chip.driver is not None
-        problems += misfits(_configs(chip), chip.driver, model)
+        if _layout(chip) == DROPIN:
+            shape = any_dense(folder).embedding.columns, any_dense(folder).layers
+            problems += dropin_misfits(_configs(chip), chip.driver, any_dense(folder))
+        else:
+            shape = plain(folder).arch.hidden, plain(folder).arch.layers
+            problems += misfits(_configs(chip), chip.driver, plain(folder))
+        problems += () if source.kind == MNN else conversion_misfits(source, *shape)
     return problems
+
+
+def _layout(chip: Contents) -> str:
+    return ((chip.driver and settings_of(chip.driver)) or {}).get("layout", STANDALONE)
 
 
 def _configs(chip: Contents) -> Configs:
@@ -174,11 +186,10 @@ def _entry(tree: LocalTree, chip: Contents, cpu_model: Path, before: ChipEntry |
     files = describe_files(tree.root, tree.files(f"{chip.folder.name}/"))
     if before and not differing_files(before["files"], files) and not any(against_entry(chip, before)):
         return before
-    layout = ((chip.driver and settings_of(chip.driver)) or {}).get("layout", STANDALONE)
     return {
         "soc": CHIPS[chip.folder.name].soc,
         "min_runtime": runtime_of(chip.build_id),
-        "min_mnn": minimum_mnn(_configs(chip), cpu_model, layout),
+        "min_mnn": minimum_mnn(_configs(chip), cpu_model, _layout(chip)),
         "files": files,
         "build": {"build_id": chip.build_id},
         "check": None,

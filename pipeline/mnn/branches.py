@@ -15,7 +15,7 @@ from pipeline.graph.ir import Array
 from pipeline.mnn import schema
 from pipeline.mnn.configs import Configs
 from pipeline.mnn.driver import Plugin
-from pipeline.mnn.program import Body, Node, Program, needed
+from pipeline.mnn.program import Body, Node, Program, needed, weights_of
 from pipeline.mnn.records import Records
 from pipeline.mnn.schema import OpType
 from pipeline.mnn.simulate import Call, DriverFault, Feeds, RunPlugin, causal_mask
@@ -75,7 +75,7 @@ class Simulation:
         values = list(prompts)
         for group, later in _groups(nodes, outputs):
             node = group[0]
-            if node.kind in FOLLOWED or _is_large(node):
+            if node.kind in FOLLOWED or weights_of(node) > LARGE_MATRIX:
                 given = [_pick(known, node.inputs) for known in values]
                 results = run_if(node, given) if node.kind in FOLLOWED else self._project(node, given)
                 found = [dict(zip(node.outputs, each, strict=True)) for each in results]
@@ -84,7 +84,12 @@ class Simulation:
             values = [
                 {n: v for n, v in (a | b).items() if n in later} for a, b in zip(values, found, strict=True)
             ]
-            self._sections.clear()
+            # Those with weights or a history go. The rest serve again, since stretches share subgraphs.
+            self._sections = {
+                first: section
+                for first, section in self._sections.items()
+                if first is not node and not any(map(weights_of, section.nodes))
+            }
         return [{name: known[name].array for name in outputs} for known in values]
 
     def branches(
@@ -186,18 +191,12 @@ def is_true(condition: Value) -> bool:
     return bool(condition.array.ravel()[0] > 0)
 
 
-def _is_large(node: Node) -> bool:
-    if node.kind != OpType.CONVOLUTION:
-        return False
-    return node.params.table(0).scalar(10) * node.params.table(0).scalar(11) > LARGE_MATRIX
-
-
 def _groups(nodes: Sequence[Node], outputs: Sequence[str]) -> list[tuple[list[Node], set[str]]]:
     """Runs of ops for MNN, and single ops that are not, each with the tensors that are needed after it."""
     runs: list[list[Node]] = []
     is_open = False
     for node in (each for each in nodes if each.kind != OpType.INPUT):
-        is_single = node.kind in FOLLOWED or _is_large(node)
+        is_single = node.kind in FOLLOWED or weights_of(node) > LARGE_MATRIX
         if is_single or not is_open:
             runs.append([])
         runs[-1].append(node)

@@ -144,6 +144,13 @@ def needed(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
     return kept[::-1]
 
 
+def weights_of(node: Node) -> int:
+    """How many a projection has. Any other op has none."""
+    if node.kind != OpType.CONVOLUTION:
+        return 0
+    return node.params.table(0).scalar(10) * node.params.table(0).scalar(11)
+
+
 def unfused(node: Node) -> list[Node]:
     """The ops that MNN's CPU makes of a FusedLinear op, which no release on PyPI loads. Any other stays."""
     if node.kind != OpType.FUSED_LINEAR:

@@ -1,18 +1,22 @@
-"""Give some of a graph's projections other weights, so that MNN can run what a pack holds."""
+"""Put a pack's numbers into a graph and its weight file, so that MNN's CPU can run with them."""
 
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from pipeline.graph.ir import Array
+from pipeline.mnn import schema
+from pipeline.mnn.driver import FLOAT
 from pipeline.mnn.flat import Table, serialize
-from pipeline.mnn.program import Node
+from pipeline.mnn.program import Node, ints, new_node
 from pipeline.mnn.records import QUANTIZED, Records
 from pipeline.mnn.schema import OpType
 from pipeline.mnn.weights import Span
+from pipeline.mnn.wheel import Value
 
 # The slot that says where an op's numbers lie in the weight file: an offset, and then sizes.
 EXTERNAL = {OpType.CONVOLUTION: 6, OpType.LAYER_NORM: 5, OpType.CONST: 9}
@@ -53,3 +57,20 @@ def with_integers(
                 file.write(Span(weights, place[0], sum(place[1:])).read())
             result.append(node)
     return result
+
+
+def stored_constant(name: str, value: Value, weights: BinaryIO) -> list[Node]:
+    """Ops that give this float tensor, whose numbers are appended to a weight file."""
+    place = np.array([weights.tell(), weights.write(value.array.tobytes())], np.int64)
+    is_packed = value.layout == schema.PACKED
+    plain, layout = (f"{name}/plain", schema.NCHW) if is_packed else (name, value.layout)
+    nodes = [
+        new_node(
+            OpType.CONST, [], [plain], {0: ints(*value.array.shape), 1: np.uint8(layout), 2: FLOAT, 9: place}
+        )
+    ]
+    if is_packed:
+        nodes.append(
+            new_node(OpType.CONVERT_TENSOR, [plain], [name], {0: np.uint8(layout), 1: np.uint8(value.layout)})
+        )
+    return nodes

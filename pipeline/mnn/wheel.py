@@ -60,11 +60,12 @@ def _layout(variable: Any) -> int:
 
 
 def _variable(value: Value) -> Any:
-    expr, array = _expr(), np.ascontiguousarray(value.array).reshape(value.array.shape)
+    expr, array = _expr(), value.array
     dtype = expr.float if array.dtype == np.float32 else expr.int
-    plain = expr.const(
-        array, list(array.shape), expr.NHWC if value.layout == schema.NHWC else expr.NCHW, dtype
+    plain = expr.placeholder(
+        list(array.shape), expr.NHWC if value.layout == schema.NHWC else expr.NCHW, dtype
     )
+    plain.write(np.ascontiguousarray(array).ravel())
     return expr.convert(plain, expr.NC4HW4) if value.layout == schema.PACKED else plain
 
 
