@@ -1,6 +1,6 @@
 """The check of the dropin layout, as jobs. torch is imported only inside the workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,11 @@ import numpy as np
 from pipeline.check import measures, verdict
 from pipeline.check.layout import HOST, LayoutCheck, Replies
 from pipeline.check.measures import rounded
-from pipeline.check.passage import CHAT_TOKENS, write_passage
+from pipeline.check.passage import CHAT_TOKENS, Passage, write_passage
 from pipeline.check.selftest import write_self_test
 from pipeline.costs import PROCESS_BYTES
 from pipeline.errors import BadInput
 from pipeline.files.atomic import scratch
-from pipeline.files.documents import dump_json
 from pipeline.graph.ir import Array
 from pipeline.jobs.graph import Cost, Job
 from pipeline.jobs.workers import Crashed, Workers, time_limit
@@ -24,6 +23,7 @@ from pipeline.mnn.branches import Simulation, engine_feeds
 from pipeline.mnn.configs import Configs
 from pipeline.mnn.driver import Driver
 from pipeline.mnn.program import Program, for_wheel
+from pipeline.mnn.runtime import open_llm
 from pipeline.mnn.simulate import Call, Feeds, cut_into_chunks
 from pipeline.settings import DROPIN, Limits
 from pipeline.spec import CpuModel, PackSpec
@@ -31,21 +31,28 @@ from pipeline.spec import CpuModel, PackSpec
 # The CPU branch reads a prompt of up to this many tokens, and then some one at a time.
 SHORT_PROMPT, SINGLE_TOKENS = 8, 3
 MOST_TOKENS = 4096
+# A stretch treats every token alike, so a longer prompt than one usual chunk would show nothing new.
+PROMPT_TOKENS, REPLY_TOKENS = 128, 64
+
+
+def _chat(configs: Configs, vocabulary: int, work: Path) -> Passage:
+    passage = write_passage(configs, vocabulary, PROMPT_TOKENS + REPLY_TOKENS, PROMPT_TOKENS * 4 // 3, work)
+    return replace(passage, reply=REPLY_TOKENS)
 
 
 def check_stretches(spec: PackSpec, driver: Driver, limits: Limits, out: Path, work: Path) -> dict[str, Any]:
     """A job."""
     from pipeline.check.stretches import StretchCheck
 
-    passage = write_passage(spec.configs, spec.model.vocabulary, CHAT_TOKENS, CHAT_TOKENS, work)
+    passage = _chat(spec.configs, spec.model.vocabulary, work)
     return StretchCheck(spec, driver, limits, passage, work).run(out)
 
 
 def check_cpu_branch(spec: PackSpec, driver: Driver, out: Path, work: Path) -> dict[str, Any]:
     """A job: MNN's engine must give the same logits, bit for bit, with the driver as with the CPU model."""
     configs, prompt = spec.configs, min(SHORT_PROMPT, fewest_rows(spec.settings.chunks) - 1)
-    tokens = write_passage(configs, spec.model.vocabulary, CHAT_TOKENS, CHAT_TOKENS, work).tokens
-    turns = [tokens[:prompt], *([token] for token in tokens[prompt : prompt + SINGLE_TOKENS])]
+    tokens = np.random.default_rng(0).integers(spec.model.vocabulary, size=prompt + SINGLE_TOKENS).tolist()
+    turns = [tokens[:prompt], *([token] for token in tokens[prompt:])]
 
     wanted = _own_logits(configs, {}, turns, work)
     found = _logits(configs, driver.content, {"attention_mask": "float"}, turns, work)
@@ -64,7 +71,7 @@ def check_cpu_branch(spec: PackSpec, driver: Driver, out: Path, work: Path) -> d
 def make_self_test(cpu: CpuModel, vocabulary: int, out: Path, work: Path) -> None:
     """A job: the CPU model in MNN, on the prompt that opens the host's passage."""
     configs = Configs.read(cpu.folder)
-    passage = write_passage(configs, vocabulary, CHAT_TOKENS, CHAT_TOKENS, work)
+    passage = _chat(configs, vocabulary, work)
     tokens = passage.tokens[: passage.prompt]
     # With weights as stored, MNN rounds activations to 8 bits. A scale for each block makes that far finer.
     keys = {"dynamic_option": 2, "attention_mode": 8, "chunk": 0}
@@ -89,40 +96,10 @@ def _logits(
         return None
 
 
-def open_engine(configs: Configs, graph: bytes, keys: dict[str, Any], folder: Path) -> Any:
-    """MNN's `Llm` with all of the CPU model's files and keys but the graph.
-
-    It holds the weights as stored.
-    """
-    import MNN.llm
-
-    for path in configs.folder.iterdir():
-        (folder / path.name).symlink_to(path.absolute())
-    own = {"llm_model": "checked.mnn", "llm_config": "checked.json", "backend_type": "cpu", "thread_num": 1}
-    own |= {
-        "memory": "low",
-        "precision": "high",
-        "use_mmap": False,
-        "kvcache_mmap": False,
-        "speculative_type": "",
-    }
-    merged = {
-        k: v
-        for k, v in (configs.config | configs.llm_config).items()
-        if k not in ("base_dir", "chunk_limits")
-    }
-    for name, content in (("checked.mnn", graph), ("checked.json", dump_json(merged | own | keys))):
-        (folder / name).unlink(missing_ok=True)
-        (folder / name).write_bytes(content)
-    llm = MNN.llm.create(str(folder / "checked.json"))
-    llm.load()
-    return llm
-
-
 def _forward(
     configs: Configs, graph: bytes, keys: dict[str, Any], turns: list[list[int]], folder: Path
 ) -> Array:
-    llm = open_engine(configs, graph, keys, folder)
+    llm = open_llm(configs, graph, folder, memory="low", **keys)
     return np.stack([np.array(llm.forward(tokens).read(), np.float32).ravel() for tokens in turns])
 
 
@@ -208,4 +185,6 @@ class DropinCheck(LayoutCheck):
     def replies(
         self, spec: PackSpec, driver: Driver, limits: Limits, prompt: list[int], count: int, work: Path
     ) -> Replies:
-        raise BadInput("--text does not take a pack of the layout dropin. Leave it out.")
+        from pipeline.check.side_by_side import greedy_replies
+
+        return greedy_replies(spec, driver, limits, prompt, count, work)

@@ -18,12 +18,12 @@ from pipeline.check.integers import count_integers
 from pipeline.check.measures import relative_error, rounded
 from pipeline.check.passage import Passage, chosen_rows
 from pipeline.check.selftest import save_answer
+from pipeline.check.side_by_side import both_logits, followed_by, tokens_of
 from pipeline.graph.interpreter import interpret
 from pipeline.graph.ir import Array, Graph, PerAxis
 from pipeline.layouts.dropin.cut import MEASURING
-from pipeline.layouts.dropin.model import LOGITS
 from pipeline.layouts.dropin.steps import residual_of
-from pipeline.mnn.branches import Simulation, engine_feeds, is_true
+from pipeline.mnn.branches import Simulation, is_true
 from pipeline.mnn.driver import Driver, Plugin
 from pipeline.mnn.program import Body, Node, Program, unfused
 from pipeline.mnn.records import Records
@@ -41,18 +41,6 @@ PROMPT_ROWS = 64
 READER_TOKENS, READER_LIMIT = 4, 0.002
 
 
-def tokens_of(value: Value, count: int, chosen: Array | slice) -> Value:
-    """Some tokens of a tensor that holds `count`, one after another along its first size above 1."""
-    shape = list(value.array.shape)
-    shape[next(axis for axis, size in enumerate(shape) if size > 1)] = -1
-    return replace(value, array=value.array.reshape(count, -1)[chosen].reshape(shape))
-
-
-def followed_by(first: Value, second: Value) -> Value:
-    axis = next(axis for axis, size in enumerate(first.array.shape) if size > 1)
-    return replace(first, array=np.concatenate([first.array, second.array], axis))
-
-
 class StretchCheck:
     """`run` raises at the first fault."""
 
@@ -64,7 +52,7 @@ class StretchCheck:
         self.prompt, self.count = passage.prompt, passage.prompt + passage.reply - 1
         self.layers: list[dict[str, Any]] = []
         self.samples: list[Sample] = []
-        self.last_outputs: list[dict[str, Value]] = []
+        self.shapes: set[object] = set()
         self.worst_by_position, self.drift_by_position = np.zeros((2, self.prompt))
         self.reader_error = 0.0
 
@@ -72,11 +60,18 @@ class StretchCheck:
         """The figures by stretch, by position, for the logits and for the reply. Leaves samples in `out`."""
         own = min(PROMPT_ROWS, self.prompt)
         try:
-            found, alone = self._logits(own + self.passage.reply - 1)
+            found, alone = both_logits(
+                self.spec,
+                self.simulation,
+                self.passage.tokens[: self.count],
+                own + self.passage.reply - 1,
+                self._run_if,
+            )
             if len(self.layers) != len(self.spec.parts):
                 raise DriverFault("its logits do not depend on every binary")
         except DriverFault as fault:
             raise verdict.driver_fault(fault) from None
+        measures.require_alive(alone, self.spec.configs.folder)
         kl, top1 = (
             measures.kl_divergence(found[:own], alone[:own]),
             measures.top1_agreement(found[:own], alone[:own]),
@@ -106,22 +101,6 @@ class StretchCheck:
             "samples": [part.index for part in parts],
         }
 
-    def _logits(self, rows: int) -> list[Array]:
-        """For the last rows of the first two runs."""
-        embeddings = self.spec.model.embed(self.passage.tokens[: self.count])
-        feeds = engine_feeds(self.spec.configs, embeddings, logits=rows)
-        answers = [answer[LOGITS] for answer in self.simulation.run([feeds, feeds], self._run_if, [LOGITS])]
-        if answers[0].size < rows * self.spec.model.vocabulary:
-            # The oldest exporters give logits for the last token alone.
-            singles = [
-                {name: tokens_of(value, self.count, slice(row, row + 1)) for name, value in outputs.items()}
-                for outputs in self.last_outputs
-                for row in range(self.count - rows, self.count)
-            ]
-            each = [answer[LOGITS] for answer in self.simulation.run(singles, self._run_if, [LOGITS])]
-            answers = np.split(np.stack(each), 2)
-        return [logits.reshape(-1, self.spec.model.vocabulary)[-rows:] for logits in answers]
-
     def _run_if(self, node: Node, given: list[list[Value]]) -> list[list[Value]]:
         if not is_true(given[0][0]) or len(self.layers) == len(self.spec.parts):
             raise DriverFault(f"its op {node.name} does not send a prompt of {self.count} tokens to the NPU")
@@ -135,7 +114,7 @@ class StretchCheck:
                 n: tokens_of(values[at], self.count, rows) for n, at in zip(body.inputs, places, strict=True)
             }
 
-        prompt, choices = slice(self.prompt), self._ways_in()
+        prompt, choices = slice(self.prompt), self._ways_in(encoded)
         figures, found = self._run_npu(part, encoded, node, mixed, choices)
         taps = [
             name
@@ -171,18 +150,20 @@ class StretchCheck:
         self.layers[-1] |= figures
 
         reply = [tokens_of(value, self.passage.reply, slice(1, None)) for value in replied]
-        results = [list(map(followed_by, found[0], reply)), on_its_own]
-        self.last_outputs = [dict(zip(node.outputs, each, strict=True)) for each in results]
-        return results
+        return [list(map(followed_by, found[0], reply)), on_its_own]
 
-    def _ways_in(self) -> list[Array]:
-        """Tokens of the prompt that fill each size of chunk, and more than one chunk.
+    def _ways_in(self, encoded: Encoded) -> list[Array]:
+        """The prompt, then tokens of it that reach every other graph, and that need more than one chunk.
 
-        The whole prompt is first.
+        Stretches of one shape share the ops that cut and join chunks, so the first stands for all.
         """
-        chunks, tokens = self.spec.settings.chunks, np.arange(self.prompt)
-        counts = [self.prompt, *chunks] + [chunks[0] + self.prompt] * (self.prompt <= chunks[0])
-        return [np.resize(tokens, count) for count in counts]
+        chunks, graph = self.spec.settings.chunks, encoded.graphs[0]
+        reached = min((size for size in chunks if size >= self.prompt), default=chunks[0])
+        counts = [self.prompt, *(size for size in chunks if size != reached)]
+        if (shape := tuple(tensor.shape for tensor in (*graph.inputs, *graph.outputs))) not in self.shapes:
+            self.shapes.add(shape)
+            counts.append(chunks[0] + chunks[0] // 2)
+        return [np.resize(np.arange(self.prompt), count) for count in counts]
 
     def _run_npu(
         self, part: Part, encoded: Encoded, node: Node, given: Sequence[Value], ways: Sequence[Array]
@@ -192,10 +173,7 @@ class StretchCheck:
 
         def execute(graph: Graph, call: Call) -> Feeds:
             if graph.name not in sample:
-                # The emulator multiplies zeros in 60% of the time.
-                tokens = chosen_rows(part.weights, call.count)
-                kept = np.isin(np.arange(graph.inputs[0].shape[0]), tokens)[:, None]
-                sample[graph.name] = ({name: values * kept for name, values in call.feeds.items()}, tokens)
+                sample[graph.name] = _sample(part, call)
             runs.append(interpret(graph, call.feeds))
             return runs[-1].outputs
 
@@ -296,6 +274,17 @@ class StretchCheck:
                 )
                 read.update(name for each in inside if each.kind not in MEASURING for name in each.inputs)
         return read
+
+
+def _sample(part: Part, call: Call) -> tuple[Feeds, Array]:
+    """For the emulator: a call's tokens, repeated to fill its chunk.
+
+    It multiplies zeros in 60% of the time.
+    """
+    rows = np.arange(len(next(iter(call.feeds.values()))))
+    tokens = chosen_rows(part.weights, len(rows))
+    kept = np.isin(rows, tokens)[:, None]
+    return {name: values[rows % max(call.count, 1)] * kept for name, values in call.feeds.items()}, tokens
 
 
 def _to_emulate(parts: Sequence[Part], peaks: Sequence[float]) -> Iterator[Part]:

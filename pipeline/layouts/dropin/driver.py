@@ -28,7 +28,7 @@ def fewest_rows(sizes: Sequence[int]) -> int:
     """The NPU pays for a whole chunk however few of its rows are real, so fewer than these stay on the
     CPU.
     """
-    return min(max(2, min(sizes) // 4), 128)
+    return min(max(2, min(sizes) // 4), 64)
 
 
 def write_driver(cut: Cut, sizes: Sequence[int], plugins: Sequence[Node]) -> bytes:
