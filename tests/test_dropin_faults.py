@@ -106,9 +106,14 @@ def test_a_cpu_branch_with_other_weights_fails(spec, tmp_path):
 
 def test_a_driver_that_sends_replies_to_the_npu_fails(spec, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "fewest_rows", lambda sizes: 1)
-    # MNN crashes in the worker, whose stack pytest would print.
     open_llm = dropin.open_llm
-    monkeypatch.setattr(dropin, "open_llm", lambda *a, **keys: faulthandler.disable() or open_llm(*a, **keys))
+
+    def quietly(*arguments, **keys):
+        """MNN crashes in this worker, whose stack pytest would print."""
+        faulthandler.disable()
+        return open_llm(*arguments, **keys)
+
+    monkeypatch.setattr(dropin, "open_llm", quietly)
     with pytest.raises(CheckFailed, match="MNN cannot run a reply with it"):
         check_cpu_branch(spec, Driver.parse(driver_of(spec)), tmp_path, tmp_path)
 
