@@ -25,8 +25,8 @@ def main(names: tuple[str, ...], only: tuple[str, ...]) -> None:
         with scratch(kept) as work:
             steps = [graphs.cycles(models.spec_of(download))] if "cycles" in subjects else []
             if "build" in subjects:
-                cold = builds.two_chips if name == TOO_LARGE_FOR_STOCK else builds.against_stock
-                steps += [cold(download, work), builds.on_the_pack(name, download, work)]
+                cold = builds.largest if name == TOO_LARGE_FOR_STOCK else builds.against_stock
+                steps += [cold(download, work), builds.on_the_pack(download, work)]
                 steps += [builds.publish(work)] if "commands" in subjects else []
             steps += [builds.conversions(download, work)] if "commands" in subjects else []
             for step in steps:

@@ -7,16 +7,25 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import graphs, jobs, models
+from benchmarks import jobs, models
 from benchmarks.measure import Measured, measure
-from pipeline.build.compile import compile_part
-from pipeline.files.cores import usable_cores
+from pipeline.settings import DROPIN, EXACT, FP16, HANDOFF, INT16, STANDALONE
 from pipeline.wording import format_size
 from tests.packs import edit_manifest
 from tests.standins.hub import serve
 
 Rows = Iterator[tuple[str, str]]
 JOB_TIMES = "job-times.txt"
+# The layout, the scheme and whether it is checked. The default comes last.
+VARIANTS = (
+    (DROPIN, FP16, False),
+    (DROPIN, FP16, True),
+    (DROPIN, EXACT, True),
+    (DROPIN, INT16, True),
+    (HANDOFF, INT16, True),
+    (STANDALONE, FP16, False),
+    (STANDALONE, FP16, True),
+)
 
 
 def _npupack(work: Path, *arguments: object, module: str = "pipeline", **environment: object) -> Measured:
@@ -35,64 +44,66 @@ def _cold_build(download: Path, work: Path, *options: object) -> Measured:
     return _npupack(work, "build", download, "--out", work / "dist", *options, module=jobs.__name__, **times)
 
 
-def _check_against_compile(work: Path, compiler: float) -> Rows:
-    """Of the latest cold build. `compiler` is the time inside Qualcomm's library alone."""
-    seconds = jobs.seconds_by_task(work / JOB_TIMES)
-    for task, total in seconds.items():
-        yield f"CPU time, {task}", f"{total:.1f} s"
-    compiling, checking = seconds.pop(compile_part.__name__), sum(seconds.values())
-    ratios = f"{checking / compiling:.2f}x the compile's, {checking / compiler:.2f}x the compiler's own"
-    yield "the check's CPU time", f"{checking:.1f} s: {ratios}"
+def _cpu_by_job(work: Path) -> str:
+    """Of the latest cold build."""
+    return ", ".join(f"{job} {total:.1f}" for job, total in jobs.seconds_by_task(work / JOB_TIMES).items())
+
+
+def _variant(download: Path, work: Path, layout: str, scheme: str, *options: object) -> tuple[Measured, str]:
+    """A cold build for one chip, and the size of its folder."""
+    run = _cold_build(
+        download, work, "--chip", "v75", "--set", f"layout={layout}", "--set", f"scheme={scheme}", *options
+    )
+    (manifest,) = work.glob("dist/*/MANIFEST.json")
+    size = sum(file["size"] for file in json.loads(manifest.read_text())["chips"]["v75"]["files"])
+    return run, f"{_show(run)}, size {size / 1e9:.3f} GB"
 
 
 def against_stock(download: Path, work: Path) -> Rows:
-    """One chip. Leaves a checked pack in `work`."""
+    """Each layout beside the stock route that does the same work. Leaves a checked default pack in `work`."""
     dequantize = _npupack(work, "dequantize", download, "--out", work / "checkpoint")
     shutil.rmtree(work / "checkpoint/mnn")
     models.copy_tokenizer(work / "checkpoint")
     export = measure("benchmarks.stock", "export", work / "checkpoint", work / "exported")
     shutil.rmtree(work / "checkpoint")
-    npu, cpu = (measure("benchmarks.stock", mode, work / "exported", work / mode) for mode in ("npu", "cpu"))
-    baseline = dequantize.wall + export.wall + npu.wall
-    steps = f"dequantize {dequantize.wall:.1f}, llmexport {export.wall:.1f}, compile {npu.wall:.1f}"
-    yield "stock route", f"{baseline:.1f} s ({steps}), peak {format_size(max(export.peak, npu.peak))}"
-    yield "stock route, attention on the CPU", f"{dequantize.wall + export.wall + cpu.wall:.1f} s"
+    stock = {}
+    for mode in ("npu", "cpu"):
+        compiled = measure("benchmarks.stock", mode, work / "exported", work / mode)
+        shutil.rmtree(work / mode)
+        stock[mode] = dequantize.wall + export.wall + compiled.wall
+        steps = f"dequantize {dequantize.wall:.1f}, llmexport {export.wall:.1f}, compile {compiled.wall:.1f}"
+        peak = format_size(max(export.peak, compiled.peak))
+        yield f"stock route, attention on the {mode.upper()}", f"{stock[mode]:.1f} s ({steps}), peak {peak}"
 
-    compiler = graphs.compiler_seconds(models.spec_of(download), work)
-    yield "the compiler's own CPU time", f"{compiler:.1f} s"
-    bare = _cold_build(download, work, "--chip", "v75", "--no-check")
-    floor = bare.wall / (compiler / usable_cores())
-    yield (
-        "cold build, no check",
-        f"{_show(bare)}: {baseline / bare.wall:.2f}x faster, {floor:.2f}x the compiler's time per core",
-    )
-    checked = _cold_build(download, work, "--chip", "v75")
-    yield "cold build, checked", f"{_show(checked)}: {baseline / checked.wall:.2f}x faster"
-    yield from _check_against_compile(work, compiler)
-
-
-def two_chips(download: Path, work: Path) -> Rows:
-    """For a model too large for the stock route here. Leaves a checked pack in `work`."""
-    yield (
-        "cold build, checked, v75 and v81",
-        _show(_cold_build(download, work, "--chip", "v75,v81", "--jobs", "2")),
-    )
+    walls = {}
+    for layout, scheme, checked in VARIANTS:
+        run, shown = _variant(download, work, layout, scheme, *[] if checked else ["--no-check"])
+        label = f"{layout} {scheme}, {'checked' if checked else 'no check'}"
+        yield (
+            label,
+            f"{shown}: {stock['cpu' if layout == DROPIN else 'npu'] / run.wall:.2f}x as fast as stock",
+        )
+        if checked:
+            walls[label] = run.wall
+            yield "  CPU seconds by job", _cpu_by_job(work)
+    default = walls.popitem()[1]
+    for label, wall in walls.items():
+        yield label, f"{wall / default:.2f}x the time of the checked default"
 
 
-def on_the_pack(name: str, download: Path, work: Path) -> Rows:
-    """What `against_stock` or `two_chips` left."""
+def largest(download: Path, work: Path) -> Rows:
+    """For a model too large for the stock route here. Leaves a checked default pack in `work`."""
+    for layout, scheme in ((HANDOFF, INT16), (DROPIN, EXACT), (STANDALONE, FP16)):
+        yield f"{layout} {scheme}, checked", _variant(download, work, layout, scheme, "--jobs", "2")[1]
+
+
+def on_the_pack(download: Path, work: Path) -> Rows:
+    """What `against_stock` or `largest` left."""
     yield (
         "build with nothing changed",
         _show(_npupack(work, "build", download, "--chip", "v75", "--out", work / "dist")),
     )
     (pack,) = (path.parent for path in work.glob("dist/*/MANIFEST.json"))
-    for chip, entry in json.loads((pack / "MANIFEST.json").read_text())["chips"].items():
-        size, published = sum(file["size"] for file in entry["files"]), models.PUBLISHED_BYTES.get(name)
-        yield (
-            f"size, {chip}",
-            f"{size / 1e9:.3f} GB"
-            + (f", {size / published - 1:+.1%} against the published" if published else ""),
-        )
     yield "inspect", _show(_npupack(work, "inspect", pack))
     yield "manifest", _show(_npupack(work, "manifest", pack, "--source", download))
     yield "audit", _show(_npupack(work, "audit", pack))

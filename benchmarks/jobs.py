@@ -1,6 +1,6 @@
 """`python -m benchmarks.jobs ...` is npupack, adding each job's CPU time to the file that $JOB_TIMES names.
 
-Two builds differ by a tenth from noise alone, so the check and the compile are timed within one.
+That is the profile of a build: which jobs its time went to.
 """
 
 import os

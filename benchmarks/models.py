@@ -24,7 +24,6 @@ SHAPES = {
     "1.7b": Architecture("qwen3", 28, 2048, 16, 8, 128, 6144, 151936, 1e-6),
     "4b": Architecture("qwen3", 36, 2560, 32, 8, 128, 9728, 151936, 1e-6),
 }
-PUBLISHED_BYTES = {"0.6b": 0.62e9, "1.7b": 1.75e9, "4b": 4.09e9}
 # llmexport's default, and the form of the published downloads.
 FOUR_BITS = Quantization(4, 64, symmetric=False)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
