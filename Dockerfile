@@ -9,7 +9,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[sdk]" && rm -rf /src
+RUN export PIP_NO_CACHE_DIR=1 \
+    && /src/scripts/cpu-torch pip \
+    && pip install --constraint /src/constraints.txt "/src[sdk]" \
+    && rm -rf /src
 
 ENV QNN_SDK_ROOT=/sdk NPUPACK_CACHE=/data/.cache/npupack HF_HOME=/data/.cache/huggingface HOME=/tmp USER=npupack
 WORKDIR /data

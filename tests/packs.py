@@ -39,7 +39,8 @@ def make_download(root, seed=0):
 def chip_files(chip, seed=0, graphs=2):
     return {
         f"{chip}/config_qnn.json": b'{"llm_model": "qnn/llm.mnn"}',
-        f"{chip}/qnn/llm.mnn": noise("driver", chip),
+        f"{chip}/qnn/llm.mnn": noise("driver", chip)
+        + b"".join(b"qnn/graph%d.bin\0" % n for n in range(graphs)),
         f"{chip}/qnn/llm_config.json": b"{}",
         **{f"{chip}/qnn/graph{n}.bin": noise(chip, n, seed if n == 0 else 0) for n in range(graphs)},
     }
@@ -54,7 +55,7 @@ def entries(files):
 
 def make_pack(
     dist, name=PACK, chips=("v75",), *, seed=0, graphs=2, download=0, runtime="2.40.0", checked=True,
-    cpu=False, repo=UPSTREAM, revision=REVISION, **fields,
+    cpu=False, repo=UPSTREAM, revision=REVISION, settings=None, **fields,
 ):  # fmt: skip
     """Writes `dist/name`. `seed` changes graph0.bin, `download` the weights that it pairs with."""
     manifest = {
@@ -75,7 +76,7 @@ def make_pack(
             "min_runtime": runtime,
             "min_mnn": "3.5.0",
             "files": entries(files),
-            "build": {"compiler": "embedded", "settings": {"history": 2048, "chunks": [128, 1]}},
+            "build": {"compiler": "embedded", "settings": settings or {"history": 2048, "chunks": [128, 1]}},
             "check": {"passed": True} if checked else None,
         }
     if cpu:

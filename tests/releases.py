@@ -4,15 +4,19 @@ Test modules both import it and load it as a plugin, hence: PYTEST_DONT_REWRITE
 """
 
 import json
+from types import SimpleNamespace
 
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from pipeline.files.documents import load_schema, schema_problems
-from pipeline.hub import commits, transfer
+from pipeline.hub import commits, transfer, web
 from pipeline.hub.folder import FolderStore
 from tests.cli import npupack
-from tests.packs import REVISION, UPSTREAM, download_files, read_files
+from tests.packs import REVISION, UPSTREAM, download_files, read_files, write_files
 from tests.standins.hub import serve
+from tests.standins.web import serve_folder
 
 REPO = "team/packs"
 GITATTRIBUTES = b"*.bin filter=lfs\n"
@@ -26,6 +30,36 @@ def release_hub(monkeypatch, tmp_path):
         hub.seed(REPO, {".gitattributes": GITATTRIBUTES})
         hub.seed(UPSTREAM, download_files(), commit_id=REVISION)
         yield hub
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A repository folder that does not exist yet."""
+    return tmp_path / "site é"
+
+
+@pytest.fixture
+def mirror(site, monkeypatch):
+    monkeypatch.setattr(web, "sleep", lambda seconds: None)
+    monkeypatch.setattr(transfer, "timeout", 60.0)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serve_folder(site) as host:
+        yield host
+
+
+@pytest.fixture
+def keys(tmp_path):
+    return make_keys(tmp_path / "keys", "ours")
+
+
+def make_keys(folder, name, curve=ec.SECP256R1, password=None):
+    """The paths of a new private key and its public key."""
+    key, pem = ec.generate_private_key(curve()), serialization.Encoding.PEM
+    lock = serialization.BestAvailableEncryption(password) if password else serialization.NoEncryption()
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, lock)
+    public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
+    write_files(folder, {f"{name}.pem": private, f"{name}.pub": public})
+    return SimpleNamespace(private=folder / f"{name}.pem", public=folder / f"{name}.pub")
 
 
 def publish(*args, status=0, env=None):

@@ -161,3 +161,28 @@ def test_a_local_audit_loads_no_hub_client_and_the_hub_commands_no_build_library
         print(sorted({"torch", "numpy", "MNN", "transformers"} & sys.modules.keys()))
     """
     assert subprocess.check_output([sys.executable, "-c", script, pack], text=True).endswith("[]\n")
+
+
+@pytest.mark.parametrize(
+    ("path", "change"),
+    [
+        (
+            "/v75: build.settings.history",
+            lambda m: m["chips"]["v75"]["build"]["settings"].update(history=128),
+        ),
+        (
+            "/v75: build.settings.layout",
+            lambda m: m["chips"]["v75"]["build"]["settings"].update(layout="dropin"),
+        ),
+        ("/v81: check.passed", lambda m: m["chips"]["v81"].update(check=None)),
+        ("/v81: check.kl", lambda m: m["chips"]["v81"]["check"].update(kl=0)),
+        (": license", lambda m: m.update(license="mit")),
+        (": credits", lambda m: m.update(credits=[])),
+        (": target_runtime", lambda m: m.update(target_runtime="2.47")),
+        (": cpu.build.quantization.bits", lambda m: m["cpu"]["build"]["quantization"].update(bits=4)),
+    ],
+)
+def test_expect_catches_an_edit_to_any_field(pack, tmp_path, path, change):
+    trusted = shutil.copytree(pack, tmp_path / "trusted")
+    edit_manifest(pack, change)
+    assert found(audit(pack, "--expect", trusted, status=1)) == {PACK + path: "changed"}

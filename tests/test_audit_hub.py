@@ -124,3 +124,10 @@ def test_a_fault_outweighs_what_could_not_be_checked(hub):
     hub.fail("*", 403, containing=UPSTREAM)
     report = audit(REPO, status=1)
     assert found(report) == {GRAPH: "missing"} and found(report, "unchecked")
+
+
+def test_upstream_main_with_other_threads_has_not_moved(hub):
+    hub.seed(UPSTREAM, {"config.json": '{"thread_num": 2}'})
+    assert audit(REPO, "--strict")["findings"] == []
+    hub.seed(UPSTREAM, {"config.json": '{"hidden_size": 2}'})
+    assert found(audit(REPO), "warning") == {f"{UPSTREAM}@main/config.json": "upstream-moved"}

@@ -34,7 +34,7 @@ def metadata(text):
 def test_notices_say_what_the_manifests_say(tmp_path):
     make_pack(tmp_path, chips=("v75", "v81"), cpu=True)
     texts = notices(tmp_path)
-    for fact in (PACK, REVISION, "| v81 | SM8850 | 6.0 kB | 2.40.0 |", "`cpu/` (2.0 kB)", "random numbers"):
+    for fact in (PACK, REVISION, "| v81 | SM8850 | 6.1 kB | 2.40.0 |", "`cpu/` (2.0 kB)", "random numbers"):
         assert fact in texts["README.md"]
     assert metadata(texts["README.md"])["license"] == "apache-2.0"
     assert metadata(texts["README.md"])["base_model"] == [UPSTREAM]
@@ -126,3 +126,32 @@ def test_a_manifests_text_stays_text(tmp_path):
         assert [(child.type, child.content) for child in credit.children] == [
             ("text", " ".join(text.replace("\x7f", " ").split()))
         ]
+
+
+@pytest.mark.parametrize("first", ["apache-2.0", "mit"])
+def test_a_users_own_apache_licence_is_never_replaced(tmp_path, first):
+    apache = (DATA / "LICENSE").read_text()
+    write_files(tmp_path, {"LICENSE": apache})
+    make_pack(tmp_path, license=first)
+    assert notices(tmp_path)["LICENSE"] == apache
+    make_pack(tmp_path, "Second", license="llama3.2")
+    assert notices(tmp_path)["LICENSE"] == apache
+
+
+def test_control_characters_never_reach_a_notice(tmp_path):
+    make_pack(tmp_path, credits=["A\x1b[2J\x00\x07\x9b\u202eB می\u200cشود"], license="mit\x08")
+    texts = notices(tmp_path)
+    assert not set("".join(texts.values())) & set("\x1b\x00\x07\x9b\u202e\x08")
+    assert "می\u200cشود" in texts["ATTRIBUTION.txt"]
+
+
+def test_each_pack_lists_the_modifications_that_its_chips_record(tmp_path):
+    def record(manifest):
+        for chip, entry in manifest["chips"].items():
+            entry["build"]["modifications"] = ["The codes are kept.", f"Tuned for {chip}."]
+
+    edit_manifest(make_pack(tmp_path, chips=("v75", "v81")), record)
+    text, fixed = notices(tmp_path)["MODIFICATIONS.txt"], (DATA / "MODIFICATIONS.txt").read_text()
+    assert text.count("- The codes are kept.") == 1 and "- v81: Tuned for v81." in text and fixed not in text
+    make_pack(tmp_path, "Early")
+    assert fixed in notices(tmp_path)["MODIFICATIONS.txt"]

@@ -5,7 +5,17 @@ import json
 import pytest
 
 from pipeline.pack.notices import NOTICES, write_notices
-from tests.packs import PACK, make_foreign_pack, make_pack, noise, read_files, write_files
+from tests.cli import npupack
+from tests.packs import (
+    PACK,
+    edit_manifest,
+    make_download,
+    make_foreign_pack,
+    make_pack,
+    noise,
+    read_files,
+    write_files,
+)
 from tests.releases import REPO, as_published, audit, commit_count, head, publish
 
 pytest_plugins = ["tests.releases"]
@@ -41,12 +51,13 @@ def test_only_changes_are_sent_and_only_the_replaced_chip_loses_stale_files(hub,
     report = json.loads(publish(make_pack(tmp_path / "new", seed=1), "--json").stdout)
     assert {each["path"] for each in report["uploads"]} == {
         GRAPH,
+        f"{PACK}/v75/qnn/llm.mnn",
         f"{PACK}/MANIFEST.json",
         "README.md",
         "index.json",
     }
     assert before.keys() - hub.files(REPO).keys() == {f"{PACK}/v75/qnn/graph2.bin"}
-    assert len(hub.asked("upload")) == sent + 1
+    assert len(hub.asked("upload")) == sent + 1  # The Hub has the new driver's bytes from the other pack.
     assert [pack["chips"] for pack in audit(REPO)["packs"]] == [["v75"], ["v75", "v81"]]
     assert b"Other" in hub.files(REPO)["ATTRIBUTION.txt"]
 
@@ -67,6 +78,11 @@ def test_publishing_again_repairs_damaged_files(hub, tmp_path):
         ({"download": 1}, "new pack name"),
         ({"runtime": "2.47.0"}, "--raise-runtime"),
         ({"runtime": "2.47.0", "chips": ("v79",)}, "--raise-runtime"),
+        ({"settings": {"history": 128}}, "lower the history from 2048 to 128 on v75"),
+        ({"settings": {"history": 128}, "chips": ("v79",)}, "--change-settings"),
+        ({"settings": {"chunks": [128, 1]}}, "not recorded"),
+        ({"settings": {"layout": "dropin"}}, "change the layout from standalone to dropin"),
+        ({"settings": {"history": 2048, "scheme": "int16"}}, "change the scheme"),
         ({"cpu": True}, "another cpu/ model"),
     ],
 )
@@ -151,3 +167,57 @@ def test_without_hub_hashes_a_release_is_made_once_and_verified_only_by_deep(hub
     assert "Committed" in publish(pack := make_pack(tmp_path / "dist"), status=3).stdout
     assert "Nothing to change" in publish(pack, status=3).stdout
     assert "Nothing to change" in publish(pack, "--deep").stdout
+
+
+def test_the_history_may_grow_and_falls_only_on_request(hub, tmp_path):
+    publish(make_pack(tmp_path / "a"))
+    publish(make_pack(tmp_path / "b", settings={"history": 4096}))
+    publish(tmp_path / "a", status=2)
+    assert "history 4096 -> 2048" in publish(tmp_path / "a", "--change-settings").stdout
+
+
+@pytest.mark.parametrize("name", ["qnn/graph1.bin", "qnn/graph2.bin", "qnn/llm.mnn", "config_qnn.json"])
+def test_a_chip_whose_manifest_leaves_out_a_file_is_neither_published_nor_pulled(hub, tmp_path, name):
+    pack = make_pack(tmp_path / "dist", graphs=3)
+    (pack / "v75" / name).unlink()
+
+    def forget(manifest):
+        chip = manifest["chips"]["v75"]
+        chip["files"] = [entry for entry in chip["files"] if entry["path"] != f"v75/{name}"]
+
+    edit_manifest(pack, forget)
+    assert name in publish(pack, status=1).stderr
+    hub.seed(REPO, pack.parent)
+    before = read_files(model := make_download(tmp_path / "model"))
+    assert name in npupack("pull", REPO, "--chip", "v75", "--source", model, status=1).stderr
+    assert read_files(model) == before
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_card_that_the_hub_would_refuse_stops_before_any_upload(hub, tmp_path, flags):
+    message = publish(make_pack(tmp_path / "dist", license="apache2"), *flags, status=2).stderr
+    assert "README.md" in message and "license" in message and not hub.asked("preupload")
+
+
+def test_the_card_names_the_repository_the_relation_and_the_layout(hub, tmp_path):
+    publish(make_pack(tmp_path / "dist", settings={"layout": "dropin", "history": 2048}))
+    card = hub.files(REPO)["README.md"].decode()
+    for text in (f"npupack pull {REPO} ", 'base_model_relation: "quantized"', "| dropin | fp16 | no limit |"):
+        assert text in card
+
+
+def test_clutter_is_neither_published_nor_in_the_way(hub, tmp_path):
+    clutter = {".DS_Store": "x", "v75/Thumbs.db": "x", "v75/qnn/._graph0.bin": "x", "__MACOSX/v75/a": "x"}
+    publish(write_files(make_pack(tmp_path / "dist"), clutter))
+    assert not [path for path in hub.files(REPO) if path.removeprefix(f"{PACK}/") in clutter]
+    hub.seed(REPO, {f"{PACK}/{path}": data for path, data in clutter.items()})
+    assert audit(REPO, "--strict")["findings"] == []
+    model = write_files(make_download(tmp_path / "model"), {"qnn/.DS_Store": "x"})
+    npupack("pull", REPO, "--chip", "v75", "--source", model)
+
+
+def test_a_private_model_with_its_own_cpu_model_needs_no_revision_and_no_source(hub, tmp_path):
+    publish(pack := make_pack(tmp_path / "dist", cpu=True, repo=None, revision=None))
+    assert audit(REPO, "--strict")["status"] == "passed"
+    npupack("pull", REPO, "--chip", "v75", "--out", tmp_path / "model")
+    assert read_files(pack / "cpu").items() < read_files(tmp_path / "model").items()

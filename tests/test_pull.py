@@ -9,8 +9,10 @@ from tests.cli import npupack
 from tests.packs import (
     PACK,
     REVISION,
+    UPSTREAM,
     chip_files,
     download_files,
+    edit_manifest,
     entries,
     make_download,
     make_foreign_pack,
@@ -19,7 +21,7 @@ from tests.packs import (
     read_files,
     write_files,
 )
-from tests.releases import REPO, publish
+from tests.releases import REPO, audit, found, publish, report
 
 pytest_plugins = ["tests.releases"]
 GRAPH = f"{PACK}/v75/qnn/graph0.bin"
@@ -60,7 +62,7 @@ def test_the_one_chip_of_the_pack_that_fits_lands_beside_the_weights(hub, model)
 def test_a_later_pull_fetches_what_changed_and_leaves_nothing_stale(hub, model, tmp_path):
     pull(model)
     publish(make_pack(tmp_path / "newer", seed=1))
-    assert json.loads(pull(model, "--json").stdout)["fetched"] == ["qnn/graph0.bin"]
+    assert json.loads(pull(model, "--json").stdout)["fetched"] == ["qnn/graph0.bin", "qnn/llm.mnn"]
     assert contents(model) == download_files() | placed("v75", seed=1)
     pull(model, chip="v81")
     assert contents(model) == download_files() | placed("v81", graphs=3)
@@ -128,3 +130,84 @@ def test_a_foreign_pack_that_records_the_weights_is_pulled_under_the_weaker_chec
     release_hub.seed(REPO, tmp_path / "dist")
     assert "weaker check" in pull(model).stdout
     assert contents(model) == download_files() | placed("v75", "foreign")
+
+
+def test_layout_and_scheme_choose_among_variants_and_default_as_in_a_build(hub, model, tmp_path):
+    variants = {
+        "D": {"layout": "dropin"},
+        "DE": {"layout": "dropin", "scheme": "exact"},
+        "HI": {"layout": "handoff", "scheme": "int16"},
+    }
+    for name, settings in variants.items():
+        make_pack(tmp_path / "variants", name, settings=settings)
+    publish(tmp_path / "variants")
+
+    def chosen(*flags):
+        return report("pull", REPO, "--chip", "v75", "--source", model, *flags)["pack"]
+
+    assert [chosen(), chosen("--layout", "dropin"), chosen("--scheme", "exact")] == [PACK, "D", "DE"]
+    assert chosen("--layout", "handoff") == "HI"
+    assert "HI (handoff, int16)" in pull(model, "--layout", "dropin", "--scheme", "int16", status=2).stderr
+    assert "Did you mean dropin?" in pull(model, "--layout", "drop-in", status=2).stderr
+    assert [pack["name"] for pack in audit(REPO, "--layout", "dropin")["packs"]] == ["D", "DE"]
+    assert (
+        "Nothing to audit"
+        in npupack("audit", REPO, "--layout", "handoff", "--scheme", "fp16", status=2).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        '{"thread_num": 2, "temperature": 0.1}',
+        '\ufeff{\r\n  "llm_weight": "llm.mnn.weight",\r\n  "thread_num": 2\r\n}',
+        '{"thread_num": 2, "jinja": {"context": {"enable_thinking": false}}}',
+    ],
+)
+def test_an_edit_of_the_config_that_leaves_the_model_alone_is_only_reported(hub, model, tmp_path, config):
+    write_files(model, {"config.json": config})
+    assert "other values for thread_num" in pull(model).stdout
+    assert (model / "config.json").read_bytes() == config.encode()
+    for target in ((model,), (tmp_path / "dist", "--source", model)):
+        assert "thread_num" in audit(*target, "--strict")["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "config", ['{"llm_weight": "other.weight"}', '{"jinja": {"chat_template": ""}}', "{", "[]"]
+)
+def test_an_edit_of_the_config_that_changes_the_model_does_not_fit(hub, model, config):
+    assert "config.json" in pull(write_files(model, {"config.json": config}), status=1).stderr
+
+
+def test_a_download_with_other_threads_needs_no_new_pack_name_and_keeps_the_paired_hashes(hub, tmp_path):
+    edited = download_files() | {"config.json": b'{"thread_num": 2}'}
+    commit = hub.seed(UPSTREAM, edited)
+    before = json.loads(hub.files(REPO)[f"{PACK}/MANIFEST.json"])["pairs_with"]
+    pack = make_pack(tmp_path / "later", chips=("v79",), revision=commit)
+    edit_manifest(pack, lambda manifest: manifest["pairs_with"].update(files=entries(edited)))
+    publish(pack, make_pack(tmp_path / "earlier", chips=("v73",)))
+    after = json.loads(hub.files(REPO)[f"{PACK}/MANIFEST.json"])
+    assert list(after["chips"]) == ["v73", "v75", "v79", "v81"] and after["pairs_with"] == before
+
+
+def test_a_pulled_folder_is_audited_with_its_download(hub, model, tmp_path):
+    pull(model)
+    assert audit(model)["packs"] == [{"name": PACK, "check": "full", "chips": ["v75"], "fits_source": True}]
+    assert audit(model, "--expect", tmp_path / "dist")["status"] == "passed"
+    write_files(
+        model, {"qnn/graph1.bin": noise("x"), "qnn/graph9.bin": "x", "llm.mnn": noise("y"), "notes": "x"}
+    )
+    wanted = {"qnn/graph1.bin": "sha256", "qnn/graph9.bin": "unlisted", f"{model}/llm.mnn": "sha256"}
+    assert found(audit(model, status=1)) == wanted
+
+
+def test_a_folder_that_the_first_release_pulled_is_audited_and_updated(hub, model):
+    files = placed("v81", graphs=3)
+    write_files(
+        model, {**files, RECEIPT: json.dumps({each["path"]: each["sha256"] for each in entries(files)})}
+    )
+    assert audit(model)["packs"][0]["check"] == "hashes"
+    pull(model)
+    assert contents(model) == download_files() | placed("v75", graphs=3)
+    write_files(model, {RECEIPT: '{"../outside": "0"}'})
+    assert "damaged" in npupack("audit", model, status=2).stderr

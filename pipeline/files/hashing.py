@@ -39,7 +39,7 @@ def git_blob_id(content: Path | bytes, algorithm: str = "sha1") -> str:
 def in_parallel(work: Callable[[Path], T], paths: Iterable[Path]) -> dict[Path, T]:
     """Read files on every usable core, the largest first so that no core is left with a long tail."""
     ordered = sorted(set(paths), key=lambda path: path.stat().st_size, reverse=True)
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    with ThreadPoolExecutor(usable_cores() if len(ordered) > 1 else 1) as pool:
         return dict(zip(ordered, pool.map(work, ordered), strict=True))
 
 

@@ -22,7 +22,7 @@ from pipeline.hub.client import (
     resolve_revision,
     split_ref,
 )
-from pipeline.hub.plan import Plan, ReleaseOptions, Say, Stored
+from pipeline.hub.plan import ReleaseOptions, ReleasePlan, Say, Stored
 from pipeline.hub.release import MakePlan
 from pipeline.hub.tree import HubTree
 from pipeline.pack.notices import CARD
@@ -53,7 +53,7 @@ class HubStore:
         shared = set(ours)
         return next((self._at(commit) for commit in theirs if commit in shared), None)
 
-    def apply(self, make_plan: MakePlan, say: Say) -> tuple[Plan, str | None]:
+    def apply(self, make_plan: MakePlan, say: Say) -> tuple[ReleasePlan, str | None]:
         """After any failed commit, look again before trying again."""
         options = self.options
         head, exists = self._head()
@@ -109,7 +109,7 @@ class HubStore:
                     f"{error} If it is new, first run `hf repos create {repo}`. For a folder, write ./{repo}."
                 ) from None
 
-    def _validated(self, plan: Plan) -> Plan:
+    def _validated(self, plan: ReleasePlan) -> ReleasePlan:
         if CARD in plan.uploads and isinstance(card := plan.uploads[CARD].content, bytes):
             require_valid_card(self.options.repo, card.decode())
         return plan
@@ -123,7 +123,7 @@ class HubStore:
                 "release or the new one, whole, and running again is safe."
             ) from None
 
-    def _upload(self, plan: Plan, say: Say) -> list[CommitOperation]:
+    def _upload(self, plan: ReleasePlan, say: Say) -> list[CommitOperation]:
         """Send the large files, which nobody sees until a commit names them."""
         repo = self.options.repo
         if plan.uploads:
@@ -150,7 +150,7 @@ class HubStore:
             *(CommitOperationDelete(path, is_folder=False) for path in sorted(plan.deletions)),
         ]
 
-    def _commit(self, plan: Plan, operations: list[CommitOperation]) -> str:
+    def _commit(self, plan: ReleasePlan, operations: list[CommitOperation]) -> str:
         title, _, rest = (self.options.message or plan.title).strip().partition("\n")
         paragraphs = (
             rest.strip(),

@@ -12,7 +12,7 @@ from pathlib import Path
 from pipeline.errors import BadInput
 from pipeline.files import atomic
 from pipeline.files.paths import user_path
-from pipeline.hub.plan import NewFile, Plan, ReleaseOptions, Say, Stored, attached_files
+from pipeline.hub.plan import NewFile, ReleaseOptions, ReleasePlan, Say, Stored, attached_files
 from pipeline.hub.release import MakePlan, sync_rank
 from pipeline.hub.transfer import Stoppable, on_connections
 from pipeline.pack.discover import chip_folders, has_index
@@ -77,7 +77,7 @@ class FolderStore:
     def branch_point(self, head: Stored, branch: Stored) -> None:
         return None
 
-    def apply(self, make_plan: MakePlan, say: Say) -> tuple[Plan, None]:
+    def apply(self, make_plan: MakePlan, say: Say) -> tuple[ReleasePlan, None]:
         if self.options.dry_run:
             return make_plan(self.open(None)), None
         with atomic.own_folder(self.root):
@@ -90,7 +90,7 @@ class FolderStore:
                 self._write(plan, say)
         return plan, None
 
-    def _write(self, plan: Plan, say: Say) -> None:
+    def _write(self, plan: ReleasePlan, say: Say) -> None:
         files = dict(plan.uploads)
         if isinstance(plan.origin, FolderTree):
             for path, digest in plan.origin.hashes(plan.copies).items():
@@ -119,7 +119,7 @@ class FolderStore:
             order = sorted(tops, key=lambda top: (not (draft / top).exists(), sync_rank(top)))
             atomic.swap_all(draft, self.root, order)
 
-    def _keep_aside(self, plan: Plan, leaving: set[str]) -> None:
+    def _keep_aside(self, plan: ReleasePlan, leaving: set[str]) -> None:
         """No history would bring back a file that npupack did not write."""
         ours = {*attached_files(plan.index), *([INDEX, INDEX + SIG] if has_index(plan.parent) else [])}
         ours |= set() if self.options.replace_foreign else set(NOTICES)

@@ -69,7 +69,7 @@ class Signed:
     key: str | None
 
 
-class Plan:
+class ReleasePlan:
     """The changes to `parent`, which holds the packs `before` and will hold those of `after`.
 
     `copies` come from `origin`, and the packs named in `audited` are audited afterwards. The manifests of

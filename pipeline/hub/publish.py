@@ -9,8 +9,8 @@ from pipeline.files.hashing import FileEntry
 from pipeline.hub.gather import gather, pairable, require_attached, require_proof, require_whole
 from pipeline.hub.plan import (
     NewFile,
-    Plan,
     ReleaseOptions,
+    ReleasePlan,
     Say,
     Stored,
     attached_files,
@@ -31,8 +31,8 @@ def publish(store: Store, folders: list[Path], say: Say) -> Release:
     say(f"Auditing {', '.join(map(str, folders))}.")
     gathered = gather(folders)
 
-    def make_plan(tree: Stored) -> Plan:
-        plan = Plan(tree, _title("Publish", gathered.manifests))
+    def make_plan(tree: Stored) -> ReleasePlan:
+        plan = ReleasePlan(tree, _title("Publish", gathered.manifests))
         plan.offered = gathered.signatures
         plan.warnings += gathered.warnings
         for name, new in sorted(gathered.manifests.items()):
@@ -67,8 +67,8 @@ def promote(store: Store, branch: str, names: Collection[str], say: Say) -> Rele
             origin, packs, f"Nothing was promoted, since {branch} has faults.", unchecked_passes=True
         )
 
-    def make_plan(tree: Stored) -> Plan:
-        plan, point = Plan(tree, "", origin), store.branch_point(tree, origin)
+    def make_plan(tree: Stored) -> ReleasePlan:
+        plan, point = ReleasePlan(tree, "", origin), store.branch_point(tree, origin)
         base = published_packs(point) if point else {}
         packs = [pack for pack in chosen if pack.name not in base or pack.data != base[pack.name].data]
         audit(*(pack.name for pack in packs))
@@ -104,7 +104,7 @@ def _chips(pack: Pack | None) -> set[str]:
     return set(pack.manifest["chips"]) if pack and pack.manifest else set()
 
 
-def _staged_part(plan: Plan, pack: Pack, base: Pack | None) -> Manifest:
+def _staged_part(plan: ReleasePlan, pack: Pack, base: Pack | None) -> Manifest:
     """The staged manifest, without the chips that it only inherited: those may be outdated by now."""
     assert pack.manifest is not None and plan.origin is not None
     live = plan.before.get(pack.name)
@@ -126,7 +126,7 @@ def _title(verb: str, manifests: dict[str, Manifest]) -> str:
     return f"{verb} {packs}" if 0 < len(packs) < 150 else f"{verb} {len(manifests)} packs"
 
 
-def _add_pack(plan: Plan, new: Manifest, options: ReleaseOptions) -> list[FileEntry]:
+def _add_pack(plan: ReleasePlan, new: Manifest, options: ReleaseOptions) -> list[FileEntry]:
     """Plan one pack's manifest and deletions. Returns the files that the repository must have for it."""
     tree, name = plan.parent, new["pack"]
     old, folder = plan.before.get(name), f"{name}/"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pipeline.errors import NpupackError
-from pipeline.hub.plan import Plan, ReleaseOptions, Say, Stored
+from pipeline.hub.plan import ReleaseOptions, ReleasePlan, Say, Stored
 from pipeline.hub.seal import seal
 from pipeline.pack.audit import audit_tree
 from pipeline.pack.card import require_valid_metadata
@@ -18,7 +18,7 @@ from pipeline.pack.signature import SIG
 from pipeline.pack.tree import INDEX, Tree
 from pipeline.wording import format_size, printable
 
-MakePlan = Callable[[Stored], Plan]
+MakePlan = Callable[[Stored], ReleasePlan]
 SYNC_ORDER = (
     "To mirror it, upload in this order, so that nothing names a file that has not arrived:",
     "  1. everything but the manifests and the index",
@@ -40,7 +40,7 @@ class Store(Protocol):
     def branch_point(self, head: Stored, branch: Stored) -> Stored | None:
         """The last state that the two have in common, if that is known."""
 
-    def apply(self, make_plan: MakePlan, say: Say) -> tuple[Plan, str | None]:
+    def apply(self, make_plan: MakePlan, say: Say) -> tuple[ReleasePlan, str | None]:
         """Plan against the present state and, unless it is a dry run, change it. Returns the new commit."""
 
 
@@ -108,7 +108,7 @@ def release(store: Store, make_plan: MakePlan, say: Say) -> Release:
     """`make_plan` settles the packs and the notices. It is called again if someone else commits first."""
     options = store.options
 
-    def sealed(tree: Stored) -> Plan:
+    def sealed(tree: Stored) -> ReleasePlan:
         plan = seal(make_plan(tree), options)
         if CARD in plan.uploads and isinstance(card := plan.uploads[CARD].content, bytes):
             require_valid_metadata(card, options.repo)
@@ -141,7 +141,7 @@ def published_notices(tree: Tree) -> dict[str, bytes]:
     return {name: tree.read(name) for name in NOTICES if tree.size(name) is not None}
 
 
-def update_notices(plan: Plan, store: Store, card: bytes | None = None) -> None:
+def update_notices(plan: ReleasePlan, store: Store, card: bytes | None = None) -> None:
     """Make the notices describe the packs that the repository will hold. `card` is for one that has none."""
     manifests = [pack.manifest for pack in plan.after.values() if pack.manifest]
     old = ({CARD: card} if card else {}) | published_notices(plan.parent)
@@ -161,7 +161,7 @@ def update_notices(plan: Plan, store: Store, card: bytes | None = None) -> None:
     ]
 
 
-def _audit(store: Store, plan: Plan, commit: str | None) -> AuditReport | None:
+def _audit(store: Store, plan: ReleasePlan, commit: str | None) -> AuditReport | None:
     """The packs of this release and the index, as the repository has them. None if it only removed packs."""
     if not plan.audited:
         return None

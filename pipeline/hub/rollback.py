@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.hub.gather import require_attached, require_whole
 from pipeline.hub.plan import (
-    Plan,
+    ReleasePlan,
     Say,
     Stored,
     attached_files,
@@ -34,8 +34,8 @@ def rollback(store: Store, revision: str, names: Collection[str], say: Say) -> R
         )
     require_names(names, wanted, f"{options.repo}@{revision}", "`npupack unpublish` removes a pack.")
 
-    def make_plan(tree: Stored) -> Plan:
-        plan = Plan(tree, " ".join(["Roll back", *names, "to", target.commit or revision]), target)
+    def make_plan(tree: Stored) -> ReleasePlan:
+        plan = ReleasePlan(tree, " ".join(["Roll back", *names, "to", target.commit or revision]), target)
         for name in sorted(names or plan.before | wanted):
             _restore_pack(plan, name, wanted.get(name), store)
         restored = [wanted[name] for name in plan.audited]
@@ -58,8 +58,8 @@ def unpublish(store: Store, name: str, chips: Collection[str], say: Say) -> Rele
     """Remove a pack, or some of its chips. The last chip takes the pack with it."""
     options, seen = store.options, list[Stored]()
 
-    def make_plan(tree: Stored) -> Plan:
-        plan = Plan(tree, " ".join(["Unpublish", name, *chips]))
+    def make_plan(tree: Stored) -> ReleasePlan:
+        plan = ReleasePlan(tree, " ".join(["Unpublish", name, *chips]))
         seen.append(tree)
         pack = plan.before.get(name)
         present = set(pack.manifest["chips"]) if pack and pack.manifest else set()
@@ -87,9 +87,9 @@ def unpublish(store: Store, name: str, chips: Collection[str], say: Say) -> Rele
 
 def _unless_moved(make_plan: MakePlan, names: Collection[str], store: Store) -> MakePlan:
     """Planning again must not undo, unseen, what someone published meanwhile to the packs in question."""
-    plans: list[Plan] = []
+    plans: list[ReleasePlan] = []
 
-    def guarded(tree: Stored) -> Plan:
+    def guarded(tree: Stored) -> ReleasePlan:
         plans.append(plan := make_plan(tree))
         touched = not names or any(plan.before.get(name) != plans[0].before.get(name) for name in names)
         if len(plans) > 1 and touched and not plan.is_empty:
@@ -102,7 +102,7 @@ def _unless_moved(make_plan: MakePlan, names: Collection[str], store: Store) -> 
     return guarded
 
 
-def _mention_attached(plan: Plan, store: Store) -> None:
+def _mention_attached(plan: ReleasePlan, store: Store) -> None:
     staying = plan.attached.keys() - {*store.options.attach, *store.options.detach}
     if staying and not plan.is_empty:
         plan.warnings.append(
@@ -111,7 +111,7 @@ def _mention_attached(plan: Plan, store: Store) -> None:
         )
 
 
-def _restore_pack(plan: Plan, name: str, then: Pack | None, store: Store) -> None:
+def _restore_pack(plan: ReleasePlan, name: str, then: Pack | None, store: Store) -> None:
     tree, target, now, folder = plan.parent, plan.origin, plan.before.get(name), f"{name}/"
     assert target is not None
     if _is_foreign(now, then) and not store.options.replace_foreign:
@@ -142,7 +142,7 @@ def _is_foreign(now: Pack | None, then: Pack | None) -> bool:
     return bool(now and now.foreign) or not (then and then.manifest)
 
 
-def _restore_notices(plan: Plan, target: Stored, store: Store) -> None:
+def _restore_notices(plan: ReleasePlan, target: Stored, store: Store) -> None:
     """A notice that only npupack changed since goes back exactly. Any other keeps what people wrote."""
 
     def render(packs: dict[str, Pack], old: dict[str, bytes], replace: bool = False) -> dict[str, bytes]:

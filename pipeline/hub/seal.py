@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline.errors import BadInput, suggest
 from pipeline.files.hashing import describe_bytes, sha256_file
 from pipeline.files.paths import is_clutter, is_safe_path
-from pipeline.hub.plan import NewFile, Plan, ReleaseOptions, attached_files
+from pipeline.hub.plan import NewFile, ReleaseOptions, ReleasePlan, attached_files
 from pipeline.pack.diff import Diff, diff_packs, diff_repository
 from pipeline.pack.discover import has_index
 from pipeline.pack.index import dump_index
@@ -42,7 +42,7 @@ def read_attachments(paths: Iterable[Path]) -> dict[str, NewFile]:
     return files
 
 
-def seal(plan: Plan, options: ReleaseOptions) -> Plan:
+def seal(plan: ReleasePlan, options: ReleaseOptions) -> ReleasePlan:
     """Complete a plan whose packs are settled."""
     tree, old_key = plan.parent, plan.index["key"] if plan.index else None
     _attach(plan, options)
@@ -76,7 +76,7 @@ def seal(plan: Plan, options: ReleaseOptions) -> Plan:
     return plan
 
 
-def _attach(plan: Plan, options: ReleaseOptions) -> None:
+def _attach(plan: ReleasePlan, options: ReleaseOptions) -> None:
     for name in options.detach:
         if name in plan.attached:
             del plan.attached[name]
@@ -95,7 +95,7 @@ def _attach(plan: Plan, options: ReleaseOptions) -> None:
     plan.deletions |= {name for name in gone if plan.parent.size(name) is not None}
 
 
-def _sign(plan: Plan, documents: dict[str, bytes], options: ReleaseOptions) -> None:
+def _sign(plan: ReleasePlan, documents: dict[str, bytes], options: ReleaseOptions) -> None:
     """Give each document its signature. One that is still good stays, so a repeat changes nothing."""
     tree = plan.parent
     current = {pack.folder + MANIFEST: pack.data for pack in plan.before.values() if not pack.foreign}
@@ -130,7 +130,7 @@ def _sign(plan: Plan, documents: dict[str, bytes], options: ReleaseOptions) -> N
 
 def _sign_with(
     key: SigningKey,
-    plan: Plan,
+    plan: ReleasePlan,
     documents: dict[str, bytes],
     signed: dict[str, bytes],
     options: ReleaseOptions,
@@ -160,7 +160,7 @@ def _sign_with(
         plan.warnings.append(f"This also signs what was published without a signature in {', '.join(first)}.")
 
 
-def _doubted(key: SigningKey, plan: Plan, signed: dict[str, bytes], valid: set[str]) -> list[str]:
+def _doubted(key: SigningKey, plan: ReleasePlan, signed: dict[str, bytes], valid: set[str]) -> list[str]:
     """What a new signature would vouch for, although someone without the key may have written it."""
     offered = [
         path for path, each in plan.offered.items() if not key.public.verifies(each.document, each.signature)

@@ -21,7 +21,7 @@ class Repo:
     def __init__(self, name):
         self.name = name
         self.commits, self.parents, self.titles, self.refs = {}, {}, {}, {}
-        self.uploads = {}
+        self.uploads, self.messages = {}, {}
         self.lists_sha256 = True  # False: large files have only a Xet hash, as in a Xet V2 repository.
         self.git_hash = "sha1"
 

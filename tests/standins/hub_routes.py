@@ -12,6 +12,7 @@ import yaml
 from tests.standins.hub_repo import is_large, sha256
 
 ROUTES = []
+LICENSES = ["apache-2.0", "mit", "llama3.2", "other"]
 NAME = "([^/]+/[^/]+)"
 API = f"/api/models/{NAME}"
 
@@ -97,9 +98,14 @@ def tree(hub, request, name, rev):
 @route("GET", API + "/commits/([^/]+)")
 def commits(hub, request, name, rev):
     repo, commit = find(hub, name, rev)
-    rest = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+    rest = {"authors": [], "date": "2026-01-01T00:00:00.000Z"}
     return page(
-        hub, request, [{"id": each, "title": repo.titles[each], **rest} for each in repo.history(commit)]
+        hub,
+        request,
+        [
+            {"id": each, "title": repo.titles[each], "message": repo.messages.get(each, ""), **rest}
+            for each in repo.history(commit)
+        ],
     )
 
 
@@ -138,7 +144,8 @@ def branch(hub, request, name, new):
 def validate_yaml(hub, request):
     front = re.match(r"---\n(.*?)\n---", request.json()["content"], re.DOTALL)
     try:
-        yaml.safe_load(front[1] if front else "")
+        if (yaml.safe_load(front[1] if front else "") or {}).get("license", "mit") not in LICENSES:
+            raise yaml.YAMLError(f'"license" must be one of {LICENSES}')
     except yaml.YAMLError as error:
         return Reply({"errors": [{"message": str(error)}]}, 400)
     return Reply({"errors": [], "warnings": []})
@@ -209,4 +216,5 @@ def commit(hub, request, name, rev):
         else:
             raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
     new = repo.commit(changes, rev, title=header["value"]["summary"])
+    repo.messages[new] = header["value"].get("description", "")
     return Reply({"commitOid": new, "commitUrl": f"{hub.url}/{name}/commit/{new}"})
