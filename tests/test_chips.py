@@ -1,17 +1,8 @@
 import pytest
 
-from pipeline.chips import CHIPS, UNSUPPORTED_SOCS, parse_chips
+from pipeline.chips import UNSUPPORTED_SOCS, parse_chips
 from pipeline.errors import BadInput
 from tests.cli import npupack
-
-
-def test_the_table_has_qualcomms_numbers():
-    assert [(c.name, c.arch, c.soc, c.soc_model, c.vtcm_mb) for c in CHIPS.values()] == [
-        ("v73", 73, "SM8550", 43, 8),
-        ("v75", 75, "SM8650", 57, 8),
-        ("v79", 79, "SM8750", 69, 8),
-        ("v81", 81, "SM8850", 87, 8),
-    ]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from pipeline.cli.main import COMMANDS, main
 from pipeline.files.documents import load_schema
 from pipeline.files.paths import PACKAGE
 from tests.cli import npupack
+from tests.models import QWEN3
 from tests.packs import PACK, make_download, make_pack, write_files
 from tests.releases import REPO, report
 
@@ -92,3 +94,13 @@ def test_the_api_and_a_folder_release_load_no_library_that_they_do_not_use(tmp_p
     """
     words = [sys.executable, "-c", script, make_pack(tmp_path / "dist"), tmp_path / "site"]
     assert subprocess.check_output(words, cwd=PACKAGE.parent) == b"[]\n[]\n"
+
+
+def test_a_disk_that_fills_during_dequantize_leaves_nothing(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
+    try:
+        message = npupack("dequantize", QWEN3, "--out", tmp_path / "out", status=3).stderr
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "Make room" in message and not list(tmp_path.iterdir())

@@ -26,7 +26,6 @@ from pipeline.pack.manifest import (
     MANIFEST,
     ChipEntry,
     Manifest,
-    as_written,
     dump_manifest,
     folders,
     merge,
@@ -92,8 +91,8 @@ def add_chips(
         new = verify(draft) if verify else new
         with locked(place.parent):
             old = existing_manifest(pack, replace_foreign=replace_foreign)
-            manifest = as_written(merge(old, new) if old else new)
-            (draft / MANIFEST).write_bytes(dump_manifest(manifest))
+            (draft / MANIFEST).write_bytes(dump_manifest(merge(old, new) if old else new))
+            manifest = read_manifest(draft)
             if displaced := _carry_over(place, draft, old, manifest) if place.exists() else []:
                 kept = kept_folder(pack)
                 for name in displaced:

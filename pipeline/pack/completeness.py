@@ -10,6 +10,7 @@ from pathlib import Path
 from pipeline.pack.discover import Pack
 from pipeline.pack.findings import Finding
 from pipeline.pack.runtime_config import CONFIG_QNN, DRIVER, LLM_CONFIG
+from pipeline.pack.selftest import SELF_TEST
 
 CHIP_FILES = (CONFIG_QNN, DRIVER, LLM_CONFIG, "qnn/graph0.bin")
 BINARY = r"qnn/graph([0-9]{1,3})\.bin"
@@ -37,7 +38,8 @@ def omissions(pack: Pack, chip: str, driver: Path | None) -> Iterator[Finding]:
     recorded = entry["build"].get("layer_files")
     named = set(map(str, recorded if isinstance(recorded, list) else []))
     named |= binaries_of_driver(driver) if driver else set()
-    for name in sorted(needed_files(listed | named) - listed):
+    self_test = {SELF_TEST} if (entry["check"] or {}).get("self_test") else set()
+    for name in sorted((needed_files(listed | named) | self_test) - listed):
         # An app can bring configs of its own, but no binary and no driver.
         path, wanted = f"{pack.folder}{chip}/{name}", "a file that the chip needs"
         yield Finding(

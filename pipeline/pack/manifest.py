@@ -153,16 +153,11 @@ def read_manifest(pack: Path) -> Manifest:
     return validate(document, str(path))
 
 
-def as_written(manifest: Manifest) -> Manifest:
-    pairing = manifest["pairs_with"].copy()
-    pairing.pop("config", None)
-    return {**manifest, "pairs_with": pairing}
-
-
 def dump_manifest(manifest: Manifest) -> bytes:
     """The bytes of a valid MANIFEST.json, whatever the order in which its chips were added."""
     header = {"schema_version": manifest["schema_version"], "generator": GENERATOR}
-    document = {**header, **as_written(manifest), "chips": dict(sorted(manifest["chips"].items()))}
+    pairing = {key: value for key, value in manifest["pairs_with"].items() if key != "config"}
+    document = {**header, **manifest, "pairs_with": pairing, "chips": dict(sorted(manifest["chips"].items()))}
     return dump_json(validate(document, MANIFEST))
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from pipeline import architecture as names
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.files.documents import dump_json
 from pipeline.graph.ir import Array
 from pipeline.mnn.model import Model
@@ -60,7 +61,12 @@ def write_checkpoint(model: Model, folder: Path) -> None:
     total = 0
     for number, shard in enumerate(_shards(model), 1):
         name = f"model-{number:05d}.safetensors"
-        save_file(shard, folder / name, {"format": "pt"})
+        try:
+            save_file(shard, folder / name, {"format": "pt"})
+        except SafetensorError as error:
+            raise CouldNotFinish(
+                f"{name} could not be written ({error}). Make room on the disk of --out, or choose another."
+            ) from None
         shutil.copymode(folder / "config.json", folder / name)
         places |= dict.fromkeys(shard, name)
         total += sum(tensor.nbytes for tensor in shard.values())
