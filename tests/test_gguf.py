@@ -1,5 +1,7 @@
 import json
 import os
+import random
+from itertools import pairwise
 from pathlib import Path
 
 import gguf
@@ -17,6 +19,8 @@ from pipeline.mnn.model import read_model
 from pipeline.pack.manifest import read_manifest
 from pipeline.source.convert.checkpoint import LLAMA3
 from pipeline.source.convert.gguf import gguf_to_checkpoint
+from pipeline.source.convert.text import read_text
+from pipeline.source.gguf_header import read_header
 from tests.cli import npupack
 from tests.ggufs import TEXTS, mnn_tokenizer, write_gguf
 from tests.models import build, edit_json, random_checkpoint, transformers_logits
@@ -145,8 +149,9 @@ def test_tokenizer_files_beside_a_gguf_are_not_read(llama, tmp_path):
         ({"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}, {}, "yarn rope scaling"),
         ({"rope.scaling.attn_factor": 1.2}, {}, "scales attention"),
         ({"rope.dimension_count": 16}, {}, "part of each head"),
+        ({"general.type": "adapter"}, {}, "adapter alone"),
         ({"split.count": 2}, {}, "llama-gguf-split --merge"),
-        ({"tokenizer.ggml.pre": "starcoder"}, {}, r"pre-tokenizer \(starcoder\)"),
+        ({"tokenizer.ggml.pre": "superbpe"}, {}, r"pre-tokenizer \(superbpe\)"),
         ({"tokenizer.ggml.pre": None}, {}, r"pre-tokenizer \(unnamed\)"),
         ({"tokenizer.ggml.merges": ["no such"]}, {}, "damaged tokenizer"),
         ({"block_count": None}, {}, "no 'block_count'"),
@@ -171,6 +176,48 @@ def test_a_file_cut_anywhere_is_refused(llama, tmp_path):
         (tmp_path / f"{size}.gguf").write_bytes(whole[:size])
         with pytest.raises(BadInput, match="truncated"):
             loaded(tmp_path / f"{size}.gguf")
+
+
+def test_any_damage_to_a_header_gives_a_clear_error_or_a_model_of_the_same_shape(llama, tmp_path):
+    file = write_gguf(llama, tmp_path / "m.gguf")
+    whole, good = file.read_bytes(), read_header(file, file, file.stat().st_size)
+    # The vocabulary lies between the settings and the table of tensors, and would draw most of the damage.
+    table = whole.index(b"token_embd.weight")
+    places = [*range(whole.index(b"tokenizer.ggml.tokens") + 40), *range(table - 400, good.table.data_start)]
+    chance, refused = random.Random(0), 0
+    for number in range(250):
+        damaged, place = bytearray(whole), chance.choice(places)
+        filling = chance.choice(
+            [b"\0", b"\xff" * 8, b"\x7f" * 4, chance.randbytes(1), bytes([chance.randrange(13)])]
+        )
+        damaged[place : place + len(filling)] = filling
+        (file := tmp_path / f"{number}.gguf").write_bytes(damaged)
+        try:
+            header = read_header(file, file, len(damaged))
+        except BadInput as error:
+            assert str(file) in str(error) and len(str(error)) < 1000
+            refused += 1
+        else:
+            assert [each.shape for each in header.table.tensors] == [
+                each.shape for each in good.table.tensors
+            ]
+            spans = sorted((each.offset, each.offset + each.nbytes) for each in header.table.tensors)
+            assert all(first[1] <= second[0] for first, second in pairwise(spans))
+        file.unlink()
+    assert refused > 100
+
+
+def test_every_kind_of_stop_id_and_a_named_template_are_read(llama, tmp_path):
+    own = {
+        "tokenizer.ggml.eos_token_id": 500,
+        "tokenizer.ggml.eom_token_id": 7,
+        "tokenizer.ggml.eot_token_id": 9,
+        "tokenizer.chat_template": None,
+        "tokenizer.chat_template.chatml": "{{ messages[0].content }}<|im_end|>",
+    }
+    folder = loaded(write_gguf(llama, tmp_path / "m.gguf", metadata=own))
+    text = read_text(folder, folder)
+    assert (text.stop_ids, text.template) == ([7, 9, 500, 502], own["tokenizer.chat_template.chatml"])
 
 
 def test_a_refused_gguf_leaves_no_output(tmp_path):

@@ -2,17 +2,20 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from pipeline.mnn.model import read_model
 from pipeline.pack.manifest import read_manifest
 from pipeline.recipe import load_recipe
+from pipeline.settings import LAYOUTS, SCHEMES, Quantization, Settings
 from pipeline.source import pin
 from pipeline.source.locate import locate
 from tests.cli import npupack
 from tests.ggufs import write_gguf
-from tests.models import CHECKPOINT, FIXTURES, QWEN3, build, copy_of
+from tests.models import CHECKPOINT, FIXTURES, QWEN3, SMALL, build, copy_of, edit_json, random_checkpoint
 from tests.sources import CARD, REPO, fetched, hub_fixture  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -81,6 +84,39 @@ def test_an_unsupported_or_refused_model_leaves_no_recipe(hub):
     hub.fail("*", 403)
     assert f"{REPO}: the Hub answered 403" in npupack("new", "tiny", "--from", REPO, status=3).stderr
     assert not Path("packs").exists()
+
+
+def test_the_settings_are_written_with_a_line_on_each_choice():
+    npupack("new", "mine", "--from", QWEN3)
+    text, recipe = Path("packs/mine.toml").read_text(), load_recipe("mine")
+    assert tomllib.loads(text)["settings"] == {"layout": "standalone", "scheme": "fp16", "runtime": "2.47"}
+    assert all(f"#   {choice}: " in text for choice in (*LAYOUTS, *SCHEMES))
+    assert (recipe.settings, recipe.quantization) == (Settings(), Quantization())
+
+
+def test_a_model_that_only_dropin_builds_gets_that_layout_and_pins_its_vision_half(hub, tmp_path):
+    folder = copy_of(FIXTURES / "refuse-gemma3-sliding-v361", tmp_path)
+    edit_json(folder / "llm_config.json", is_visual=True)
+    hub.seed(REPO, folder)
+    hub.seed(REPO, {"visual.mnn": b"graph", "visual.mnn.weight": b"weights"})
+    assert "layout=dropin" in npupack("new", "tiny", "--from", REPO, "--layout", "handoff", status=2).stderr
+    assert "layout dropin" in npupack("new", "tiny", "--from", REPO).stdout
+    recipe = load_recipe("tiny")
+    assert (recipe.settings.layout, recipe.pack) == ("dropin", "Tiny-catalogpair-dropin")
+    assert {"visual.mnn", "visual.mnn.weight"} < {file["path"] for file in recipe.origin.files}
+
+
+def test_four_bits_get_hqq_and_an_8_bit_head_and_the_build_says_what_they_cost(tmp_path):
+    assert "Leave out --bits" in npupack("new", "mine", "--from", QWEN3, "--bits", 4, status=2).stderr
+    npupack(
+        "new", "mine", "--from", random_checkpoint(tmp_path / "model", tie_word_embeddings=False), "--bits", 4
+    )
+    said = npupack("build", "mine", "--chip", "v75", "--no-check", *SMALL).stdout
+    (pack,) = Path("dist").glob("model-*")
+    cpu, linears = read_manifest(pack)["cpu"]["build"], read_model(pack / "cpu").tensors.linears
+    assert cpu["quantization"] == {"bits": 4, "block": 64, "symmetric": False, "hqq": True, "head_bits": 8}
+    assert {name for name, matrix in linears.items() if matrix.bits == 8} == {"lm_head"}
+    assert f"picks the source's next token in {cpu['check']['top1']:.0%} of cases" in said
 
 
 def test_one_gguf_of_many_is_chosen_and_judged_by_its_start(hub, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from operator import eq
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
+from unicodedata import normalize
 
 import jinja2
 import psutil
@@ -147,14 +148,14 @@ def _faults(text: SourceText, probes: dict[str, str], found: Reading, expected: 
             yield f"The token {number} is written as {_parting(found.words[number], word)}"
     for name, probe in probes.items():
         ours, theirs = (_decoded(text, side.probes[name]) for side in (found, expected))
-        if ours not in (theirs, probe.strip(" ")):
+        if ours not in (theirs, normalize("NFC", probe).strip(" ")):
             yield f'The text of the probe "{name}" becomes {_parting(ours, theirs)}'
 
 
 def _decoded(text: SourceText, ids: list[int]) -> str:
-    """Where Transformers has the unknown token, MNN has nothing."""
-    known = [each for each in ids if each != text.tokenizer.unk_token_id]
-    return text.tokenizer.backend_tokenizer.decode(known, skip_special_tokens=False).strip(" ")
+    """The text that a model reads. Where Transformers has the unknown token, MNN has nothing."""
+    known = [each for each in ids[len(text.start_ids) :] if each != text.tokenizer.unk_token_id]
+    return normalize("NFC", text.tokenizer.backend_tokenizer.decode(known, False)).strip(" ")
 
 
 def _parting(found: Any, expected: Any) -> str:

@@ -3,6 +3,7 @@
 import click
 
 from pipeline.cli.output import json_option, print_json, say
+from pipeline.settings import FP16, LAYOUTS, SCHEMES
 from pipeline.wording import format_size
 
 FORMATS = {"mnn": "an MNN download", "transformers": "a Transformers checkpoint", "gguf": "a GGUF file"}
@@ -18,15 +19,28 @@ FORMATS = {"mnn": "an MNN download", "transformers": "a Transformers checkpoint"
     help="A folder, a .gguf file or owner/repo[@revision].",
 )
 @click.option("--file", metavar="X.gguf", help="Which GGUF file, where the source holds several.")
+@click.option(
+    "--layout",
+    type=click.Choice(LAYOUTS),
+    help="Default: standalone, or dropin for a model that only dropin builds.",
+)
+@click.option("--scheme", type=click.Choice(SCHEMES), default=FP16, help="Default: fp16.")
+@click.option(
+    "--bits",
+    type=click.Choice([4, 8]),
+    help="The bits of the CPU model that is made from a checkpoint or a GGUF file. Default: 8.",
+)
 @json_option
-def command(name: str, source: str, file: str | None, as_json: bool) -> None:
+def command(
+    name: str, source: str, file: str | None, layout: str | None, scheme: str, bits: int | None, as_json: bool
+) -> None:
     """Write a recipe for a model, if it is supported.
 
     packs/NAME.toml pins the full revision and the hash of every file that a build reads.
     """
-    from pipeline.source.pin import write_recipe
+    from pipeline.source.new_recipe import write_recipe
 
-    report = write_recipe(name, source, file, say)
+    report = write_recipe(name, source, file, say, layout=layout, scheme=scheme, bits=bits)
     if as_json:
         print_json(report)
         return
@@ -44,5 +58,6 @@ def command(name: str, source: str, file: str | None, as_json: bool) -> None:
         f"  format     {FORMATS[report['format']]}, {format_size(sum(each['size'] for each in files))}\n"
         f"  licence    {recipe.get('license', 'none found in a model card; add `license` to the recipe')}\n"
         f"  supported  {verdict}\n"
+        f"  settings   {', '.join(f'{key} {value}' for key, value in recipe['settings'].items())}\n"
         f"Next: npupack build {name} --chip v75"
     )

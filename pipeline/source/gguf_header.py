@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,16 @@ import gguf
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_TOKENIZER_TYPES
 from transformers.integrations.gguf.reader import GGML_BLOCK, GgufHeader, read_gguf_metadata
 
 from pipeline.errors import BadInput
-from pipeline.mnn.configs import unsupported
+from pipeline.mnn.configs import degenerate, unsupported
+from pipeline.source.convert.gguf_tokenizer import PRE_TOKENIZERS
 from pipeline.source.selection import split_gguf
 from pipeline.source.support import why_not_dense, why_not_plain
 
 ROPE_FACTORS, HEAD, EMBEDDING = "rope_freqs.weight", "output.weight", "token_embd.weight"
-# The ways of cutting text into words that can be rebuilt; the file holds only a name for its own.
-PRE_TOKENIZERS = (*GGUF_PRE_TOKENIZER_SPLITS, "smollm", "gpt-2")
 RULED_OUT = {
     "expert_count": "it is a mixture of experts",
     "attention.sliding_window": "it uses sliding-window attention",
@@ -35,6 +35,7 @@ GGML_BLOCK.update({int(kind): sizes for kind, sizes in gguf.GGML_QUANT_SIZES.ite
 class Header:
     """`table` places the tensors. `skeleton` is the model without weights, with its mended config."""
 
+    metadata: dict[str, Any]
     table: Any
     skeleton: Any
 
@@ -43,14 +44,15 @@ def read_header(file: Path, shown_as: object, size: int) -> Header:
     """The header of a supported model. `file` may be only the start of a file of `size` bytes."""
     try:
         metadata, _ = read_gguf_metadata(str(file))
-    except (ValueError, OverflowError, struct.error) as error:
-        reason = str(error).replace(str(file), "it")
+        family, is_split = metadata["general.architecture"], metadata.get("split.count", 0) > 1
+        own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
+        refusal = _refusal(family, own)
+    except (ValueError, TypeError, OverflowError, MemoryError, struct.error) as error:
+        reason = str(error).replace(str(file), "it")[:300]
         raise BadInput(f"{shown_as} is truncated or not a GGUF file ({reason}). Download it again.") from None
-    if metadata.get("split.count", 0) > 1:
+    if is_split:
         raise split_gguf(shown_as)
-    family = metadata["general.architecture"]
-    own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
-    if refusal := _refusal(family, own):
+    if refusal:
         raise unsupported(shown_as, refusal)
     try:
         table = GgufHeader.from_file(str(file))
@@ -66,7 +68,11 @@ def read_header(file: Path, shown_as: object, size: int) -> Header:
     if (end := table.data_start + max(tensor.offset + tensor.nbytes for tensor in table.tensors)) > size:
         raise BadInput(f"{shown_as} is truncated: it has {size} of {end} bytes. Download it again.")
     _match_tensors(table, skeleton, shown_as)
-    return Header(table, skeleton)
+    for first, second in pairwise(sorted(table.tensors, key=lambda tensor: tensor.offset)):
+        # Only padding lies between two tensors, so a wrong offset or type shows.
+        if not 0 <= second.offset - first.offset - first.nbytes < metadata.get("general.alignment", 32):
+            raise degenerate(shown_as, second.name, "does not begin where the tensor before it ends")
+    return Header(metadata, table, skeleton)
 
 
 def _rope(own: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +98,7 @@ def _refusal(family: str, own: dict[str, Any]) -> str | None:
     if own.get("rope.scaling.attn_factor", 1) != 1:
         reasons.append("its rope scaling also scales attention")
     model, words = own.get("tokenizer.ggml.model"), own.get("tokenizer.ggml.pre")
-    if model not in ("gpt2", "llama"):
+    if model not in GGUF_TOKENIZER_TYPES:
         reasons.append(f"its tokenizer is of type {model}")
     elif model == "gpt2" and words not in PRE_TOKENIZERS:
         reasons.append(

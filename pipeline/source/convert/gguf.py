@@ -24,7 +24,7 @@ def gguf_to_checkpoint(file: Path, folder: Path) -> None:
     config.architectures = [type(header.skeleton).__name__]
     config.rope_parameters = _rope_parameters(header, file)
     config.save_pretrained(folder)
-    write_tokenizer(file, folder)
+    write_tokenizer(file, folder, header.metadata)
     try:
         loaded = load_gguf_checkpoint(str(file), True, header.skeleton, torch.float32)
     except (ValueError, KeyError, NotImplementedError) as error:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jinja2
-from jinja2 import meta, nodes
+from jinja2 import nodes
 
 COMPARISONS = {
     "eq": "==", "ne": "!=", "lt": "<", "lteq": "<=", "gt": ">", "gteq": ">=", "in": "in", "notin": "not in",
@@ -59,7 +59,7 @@ class Rewriting:
         }
         tree = jinja2.Environment(**options).parse(marks)
         self._macros = {macro.name: macro for macro in tree.find_all(nodes.Macro)}
-        for name in sorted(meta.find_undeclared_variables(tree) & given.keys()):
+        for name in sorted({each.name for each in tree.find_all(nodes.Name)} & given.keys()):
             self._tags(f"if {name} is not defined", f"set {name} = {literal(given[name])}", "endif")
         self._block(tree.body)
         self.text = "".join(self._written)
@@ -149,11 +149,14 @@ class Rewriting:
     def _loop(self, node: Any) -> None:
         items, item, state = self._kept(f"({self._value(node.iter)})"), self._fresh(), self._fresh()
 
-        def passes(each: str) -> str:
-            self._assign(node.target, each)
-            return self._value(node.test)
-
         if node.test:
+            enclosing = self._kept("(loop)")
+
+            def passes(each: str) -> str:
+                self._tags(f"set loop = {enclosing}")
+                self._assign(node.target, each)
+                return self._value(node.test)
+
             items = self._select(items, passes)
         jumps = any(map(_jumps, node.body))
         self._tags(*[f"set {state} = namespace(stop=false)"] * jumps, f"for {item} in {items}")
@@ -327,6 +330,11 @@ class Rewriting:
         match name:
             case "first" | "last":
                 return self._item(value, "0" if name == "first" else "(0 - 1)")
+            case "min" | "max":
+                better = "<" if name == "min" else ">"
+                return self._fold(
+                    value, f"{value}[0]", lambda best, item: f"{item} if {item} {better} {best} else {best}"
+                )
             case "count":
                 return f"({value} | length)"
             case "reverse":
