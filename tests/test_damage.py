@@ -147,7 +147,7 @@ def test_a_stop_id_beyond_the_embedding_is_refused_in_a_download(tmp_path):
     ("name", "standalone", "others"),
     [
         ("qwen3-v313-q4-tied", "3.5.0", "3.5.0"),
-        ("qwen3-v361-embed-int8", "3.5.0", "3.5.0"),
+        ("qwen3-v361-embed-int8", "3.6.0", "3.6.0"),
         ("qwen3-v361-q3-lm-fp16", "3.5.0", "3.6.1"),
         ("qwen3-v361-default", "3.6.0", "3.6.1"),
         ("qwen3-master-fusedlinear", "3.6.0", "3.6.2"),

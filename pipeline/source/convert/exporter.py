@@ -42,6 +42,9 @@ def run_llmexport(checkpoint: Path, shown_as: Path, quantization: Quantization, 
     # It would divide in the checkpoint's own type, and bfloat16 has too few digits to find the
     # nearest integer.
     converter.torch_quant = _in_float32(converter.torch_quant)
+    # The pinned MNN would pack tensors in a way that only 3.6.1 and later can run.
+    convert = converter.MNNConverter.convert
+    converter.MNNConverter.convert = lambda self, words: convert(self, [*words, "--transformerFuseC4=0"])
     linears = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
 
     parser = argparse.ArgumentParser()
