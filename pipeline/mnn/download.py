@@ -16,7 +16,7 @@ from pipeline.mnn.embedding import read_embedding
 from pipeline.mnn.flat import DAMAGE, Table
 from pipeline.mnn.net import Net
 from pipeline.mnn.records import Records, Unsupported
-from pipeline.mnn.schema import BLOB_TYPES, MULTIPLY_BY_SILU, OpType
+from pipeline.mnn.schema import BLOB_TYPES, MULTIPLY_SILU, OpType
 from pipeline.mnn.weights import Matrix
 from pipeline.settings import STANDALONE
 
@@ -176,7 +176,7 @@ def minimum_mnn(configs: Configs, cpu_model: Path, layout: str) -> str:
         net = Net(Configs.read(cpu_model).path("llm_model").read_bytes())
         needs += [FIRST_IN[op.kind] for op in net.ops if op.kind in FIRST_IN]
         needs += [(3, 6, 1) for op in net.of_kind(OpType.LAYER_NORM) if len(op.inputs) == 2]
-        needs += [(3, 6, 1) for op in net.ops if op.is_a(OpType.BINARY, MULTIPLY_BY_SILU)]
+        needs += [(3, 6, 1) for op in net.ops if op.is_a(OpType.BINARY, MULTIPLY_SILU)]
         for op in net.of_kind(OpType.ATTENTION):
             needs += [(3, 6, 1)] * bool(op.params.scalar(5, "?") or op.params.scalar(6, "f"))
             needs += [(3, 6, 0)] * (op.params.scalar(3, default=-1) >= 0)
