@@ -252,6 +252,13 @@ def test_a_stale_or_half_synced_mirror_is_reported_as_such(
     assert read_files(model) == download_files()
 
 
+def test_a_pack_that_is_still_arriving_blocks_only_its_own_pull(site, model, tmp_path):
+    (make_pack(site, "Arriving", download=2) / "MANIFEST.json").unlink()
+    pull(site, model)
+    shutil.rmtree(site / PACK)
+    assert "half-synced" in pull(site, model, status=1).stderr
+
+
 def test_a_mirror_of_a_whole_older_release_shows_against_the_original(site, mirror, tmp_path):
     original = shutil.copytree(site, tmp_path / "original")
     npupack("publish", make_pack(tmp_path / "new", seed=1), "--repo", original)

@@ -117,6 +117,9 @@ def test_a_pulled_folder_keeps_its_signature(signed, keys, tmp_path):
     npupack("pull", signed, "--chip", "v75", "--source", model := make_download(tmp_path / "model"))
     assert "Signed by" in npupack("audit", model, "--key", keys.public).stdout
     npupack("audit", model, "--key", make_keys(tmp_path, "theirs").public, status=1)
+    receipt = model / ".npupack-pulled.json"
+    receipt.write_text(json.dumps(json.loads(receipt.read_text()) | {"chip": "v00", "files": {}}))
+    npupack("audit", model, "--key", keys.public, status=1)
 
 
 def test_nothing_signed_silently_loses_its_signature(signed, keys, tmp_path):

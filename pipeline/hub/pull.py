@@ -108,16 +108,22 @@ def pull(
     )  # fmt: skip
 
 
+def _listed(index: Index | None) -> dict[str, list[FileEntry]]:
+    """The index's packs, each with the files that its source must have."""
+    return {entry["name"]: entry["pairs_with"]["files"] for entry in index["packs"]} if index else {}
+
+
 def _candidates(
     tree: Served, index: Index | None, source: SourceOnDisk | None, name: str | None
 ) -> list[Pack]:
     """The packs whose manifests are worth reading. The index rules out most, unless it rules out all."""
-    if not (names := pack_names(tree)) or chip_folders(tree, ""):
+    if not (names := sorted({*pack_names(tree), *_listed(index)})) or chip_folders(tree, ""):
         packs = find_packs(tree)
         names = [pack.name for pack in packs]
     else:
-        listed = index["packs"] if index and source and not name else []
-        others = {each["name"] for each in listed if source and not source.has(each["pairs_with"]["files"])}
+        others = {
+            each for each, files in _listed(index).items() if source and not name and not source.has(files)
+        }
         chosen = [each for each in names if each == name or not (name or each in others)] or (
             [] if name else names
         )
@@ -132,10 +138,12 @@ def _candidates(
 
 def _choose(tree: Served, index: Index | None, source: SourceOnDisk | None, wish: Wish) -> Pack:
     candidates = _candidates(tree, index, source, wish.pack)
-    # A pack that cannot be read, or that the index does not describe, may be the one that is wanted.
+    # A listed pack that has not arrived on a mirror may be the very one that is wanted.
     if index and tree.is_mirror:
-        absent = [pack.problem for pack in candidates if pack.problem and pack.problem.kind == "missing"]
-        _require(tree, absent + audit_index(tree, candidates, None, whole=False))
+        names = _listed(index)
+        listed = [pack for pack in candidates if pack.name in names]
+        problems = [pack.problem for pack in listed if pack.problem]
+        _require(tree, problems + audit_index(tree, listed, None, whole=False))
     fitting = _fitting(tree, candidates, source)
     chips = {
         p.name: list(p.manifest["chips"]) if p.manifest else chip_folders(tree, p.folder) for p in fitting

@@ -13,7 +13,7 @@ from pipeline.pack.discover import Pack, parse_pack
 from pipeline.pack.expect import compare_expected
 from pipeline.pack.findings import AuditReport, Finding, PackSummary
 from pipeline.pack.manifest import CPU
-from pipeline.pack.pairing import SourceOnDisk
+from pipeline.pack.pairing import WEIGHTS, SourceOnDisk
 from pipeline.pack.signature import PublicKey
 from pipeline.pack.tree import LocalTree, Tree, Unknown, compare
 
@@ -73,9 +73,10 @@ def audit_pulled(
     tree, receipt = LocalTree(folder), Receipt.read(folder)
     report = AuditReport(tree.name, key=key.fingerprint if key else None)
     pack, chip = parse_pack(receipt.manifest, ""), receipt.chip or ""
+    covered = pack.manifest is not None and chip in pack.manifest["chips"]
     if key:
-        report.findings += key.compare(RECEIPT, receipt.manifest, receipt.signature)
-    if not pack.manifest or chip not in pack.manifest["chips"]:
+        report.findings += key.compare(RECEIPT, receipt.manifest, receipt.signature if covered else None)
+    if not covered:
         if source or expect:
             raise BadInput(f"{folder / RECEIPT} holds only hashes, so --source and --expect cannot be used.")
         report.packs.append(PackSummary(folder.resolve().name, "hashes", [chip] if chip else []))
@@ -85,7 +86,7 @@ def audit_pulled(
     report.packs.append(PackSummary(pack.name, "full", [chip]))
     report.findings += compare(tree, [{**entry, "path": place} for place, entry in places.items()])
     report.findings += _strays(tree, set(places))
-    if source or receipt.beside_source:
+    if source or receipt.beside_source or (WEIGHTS not in places and tree.size(WEIGHTS) is not None):
         add_pairing(report, SourceOnDisk(source or folder), _AsPack(folder), [pack])
     if expect:
         report.findings += compare_expected([pack], expect, only=pack.name)
