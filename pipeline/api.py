@@ -1,24 +1,17 @@
 """What `import npupack` gives, and what the commands call. Each function loads only what it needs."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from pipeline.chips import find_chip, parse_chips
 from pipeline.errors import BadInput, CouldNotFinish, suggest
-from pipeline.extras import require_extra
 from pipeline.files.atomic import write_file
 from pipeline.files.paths import names_a_repository, user_path
-from pipeline.hub import history, places, transfer
-from pipeline.hub import publish as adding
-from pipeline.hub import pull as pulling
-from pipeline.hub import rollback as undoing
+from pipeline.hub import places, transfer
 from pipeline.hub.places import Place
-from pipeline.hub.plan import ReleaseOptions, Say
-from pipeline.hub.release import Release, Store
-from pipeline.hub.seal import read_attachments
 from pipeline.hub.transfer import DEFAULT_TIMEOUT
 from pipeline.pack.audit import audit_tree
 from pipeline.pack.diff import Diff
@@ -30,6 +23,12 @@ from pipeline.pack.signature import PublicKey, SigningKey
 from pipeline.pack.tree import LocalTree
 from pipeline.settings import LAYOUTS, SCHEMES
 
+if TYPE_CHECKING:
+    from pipeline.hub.history import Log
+    from pipeline.hub.pull import Pulled
+    from pipeline.hub.release import Release, Store
+
+Say = Callable[[str], None]
 Names = str | Iterable[str]
 Places = Place | Iterable[Place]
 
@@ -78,6 +77,7 @@ def build(
     progress: Say = _quiet,
 ) -> list[BuiltPack]:
     """Build, check and write one pack for each model. `settings` are those of a recipe's [settings]."""
+    from pipeline.extras import require_extra
     from pipeline.recipe import load_recipe
 
     targets = parse_chips(",".join(_several(chips)))
@@ -113,6 +113,8 @@ def check(
 
     A fault is not raised: see `passed` and `fault` in the result.
     """
+    from pipeline.extras import require_extra
+
     if (page := _path(report)) and not page.absolute().parent.is_dir():
         raise BadInput(f"The folder of {page} does not exist. Create it, or choose another --report.")
     require_extra()
@@ -182,27 +184,37 @@ def audit(
     return report
 
 
-def publish(folders: Places, repo: Place, **options: Unpack[ReleaseArguments]) -> Release:
+def publish(folders: Places, repo: Place, **options: Unpack[ReleaseArguments]) -> "Release":
     """Add the packs of these folders to a Hub repository or a repository folder, in one step."""
+    from pipeline.hub import publish as adding
+
     if not (paths := list(map(user_path, _several(folders)))):
         raise BadInput("No folder was named.")
     return adding.publish(_store(repo, options), paths, options.get("progress", _quiet))
 
 
-def promote(repo: Place, origin: Place, *, packs: Names = (), **options: Unpack[ReleaseArguments]) -> Release:
+def promote(
+    repo: Place, origin: Place, *, packs: Names = (), **options: Unpack[ReleaseArguments]
+) -> "Release":
     """Add what was published to the branch `origin`, or only these packs of it."""
+    from pipeline.hub import publish as adding
+
     store = _store(repo, options)
     return adding.promote(store, os.fspath(origin), _several(packs), options.get("progress", _quiet))
 
 
-def rollback(repo: Place, to: Place, *, packs: Names = (), **options: Unpack[ReleaseArguments]) -> Release:
+def rollback(repo: Place, to: Place, *, packs: Names = (), **options: Unpack[ReleaseArguments]) -> "Release":
     """Restore these packs, or else all, as the revision `to` has them."""
+    from pipeline.hub import rollback as undoing
+
     store = _store(repo, options)
     return undoing.rollback(store, os.fspath(to), _several(packs), options.get("progress", _quiet))
 
 
-def unpublish(repo: Place, pack: str, *, chips: Names = (), **options: Unpack[ReleaseArguments]) -> Release:
+def unpublish(repo: Place, pack: str, *, chips: Names = (), **options: Unpack[ReleaseArguments]) -> "Release":
     """Remove a pack, or only these chips of it."""
+    from pipeline.hub import rollback as undoing
+
     named = _several(chips)
     chosen = [chip.name for chip in parse_chips(",".join(named))] if named else []
     everything = "all" in ",".join(named).lower().split(",")
@@ -224,8 +236,10 @@ def pull(
     replace_foreign: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Say = _quiet,
-) -> pulling.Pulled:
+) -> "Pulled":
     """Fetch and verify one chip of the pack that fits `source`."""
+    from pipeline.hub import pull as pulling
+
     transfer.set_timeout(timeout)
     wish = pulling.Wish(find_chip(chip).name, _path(source), pack, _variant(layout, scheme))
     public = PublicKey.read(key) if key is not None else None
@@ -237,12 +251,16 @@ def pull(
 
 def diff(old: Place, new: Place, *, timeout: float = DEFAULT_TIMEOUT) -> Diff:
     """What changed for phones between two releases. No binary is read."""
+    from pipeline.hub import history
+
     transfer.set_timeout(timeout)
     return history.diff_trees(places.open_tree(old), places.open_tree(new))
 
 
-def log(repo: str, *, limit: int | None = None, timeout: float = DEFAULT_TIMEOUT) -> history.Log:
+def log(repo: str, *, limit: int | None = None, timeout: float = DEFAULT_TIMEOUT) -> "Log":
     """The commits of a Hub repository's branch, newest first."""
+    from pipeline.hub import history
+
     transfer.set_timeout(timeout)
     if places.is_address(repo) or places.spells_a_folder(places.repository_name(repo)):
         raise BadInput(
@@ -252,7 +270,10 @@ def log(repo: str, *, limit: int | None = None, timeout: float = DEFAULT_TIMEOUT
     return history.read_log(repo, limit)
 
 
-def _store(repo: Place, given: ReleaseArguments) -> Store:
+def _store(repo: Place, given: ReleaseArguments) -> "Store":
+    from pipeline.hub.plan import ReleaseOptions
+    from pipeline.hub.seal import read_attachments
+
     if unknown := given.keys() - ReleaseArguments.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     transfer.set_timeout(given.get("timeout", DEFAULT_TIMEOUT))

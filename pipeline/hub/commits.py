@@ -22,8 +22,9 @@ from pipeline.hub.client import (
     resolve_revision,
     split_ref,
 )
-from pipeline.hub.plan import ReleaseOptions, ReleasePlan, Say, Stored
+from pipeline.hub.plan import ReleaseOptions, ReleasePlan, Say
 from pipeline.hub.release import MakePlan
+from pipeline.hub.served import Stored
 from pipeline.hub.tree import HubTree
 from pipeline.pack.notices import CARD
 from pipeline.wording import format_size

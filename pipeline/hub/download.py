@@ -10,7 +10,7 @@ from pathlib import Path
 from pipeline.errors import BadInput
 from pipeline.files.atomic import scratch
 from pipeline.files.hashing import FileEntry
-from pipeline.hub.remote import Served
+from pipeline.hub.served import Served
 from pipeline.hub.transfer import Stoppable, on_connections
 from pipeline.jobs.cache import Cache, digest
 from pipeline.pack.findings import Finding

@@ -6,43 +6,21 @@ written out in full beside the old one, and then moves in by renames: each pack 
 
 import hashlib
 import os
-from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from pipeline.errors import BadInput
 from pipeline.files import atomic
 from pipeline.files.paths import user_path
-from pipeline.hub.plan import NewFile, ReleaseOptions, ReleasePlan, Say, Stored, attached_files
+from pipeline.hub.plan import ReleaseOptions, ReleasePlan, Say, attached_files
 from pipeline.hub.release import MakePlan, sync_rank
+from pipeline.hub.served import FolderTree, NewFile, Stored, read_chunks
 from pipeline.hub.transfer import Stoppable, on_connections
 from pipeline.pack.discover import chip_folders, has_index
 from pipeline.pack.manifest import MANIFEST
 from pipeline.pack.notices import NOTICES
 from pipeline.pack.signature import SIG
-from pipeline.pack.tree import INDEX, LocalTree
+from pipeline.pack.tree import INDEX
 from pipeline.wording import format_size
-
-CHUNK_BYTES = 1 << 20
-
-
-class FolderTree(LocalTree):
-    """A repository folder. With `may_be_new`, one that does not exist reads as empty."""
-
-    def stream(self, path: str, start: int = 0) -> Iterator[bytes]:
-        return _chunks(self.root / path, start)
-
-    def listed_hash(self, path: str) -> str | None:
-        return None
-
-    def hash_by_reading(self, paths: Collection[str]) -> None:
-        return None
-
-    def fingerprints(self, paths: Collection[str]) -> Mapping[str, object]:
-        return self.hashes([path for path in paths if self.size(path) is not None])
-
-    def holds(self, files: Mapping[str, NewFile]) -> dict[str, bool | None]:
-        hashes = self.hashes([path for path, file in files.items() if self.size(path) == file.size])
-        return {path: hashes.get(path) == file.sha256 for path, file in files.items()}
 
 
 class FolderStore:
@@ -136,18 +114,11 @@ class FolderStore:
             plan.warnings.append(f"npupack did not write {', '.join(theirs)}. The old content is in {kept}.")
 
 
-def _chunks(path: Path, start: int = 0) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        file.seek(start)
-        while chunk := file.read(CHUNK_BYTES):
-            yield chunk
-
-
 def _save(new: NewFile, target: Path, stoppable: Stoppable) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     with target.open("wb") as file:
-        for chunk in stoppable([new.content] if isinstance(new.content, bytes) else _chunks(new.content)):
+        for chunk in stoppable([new.content] if isinstance(new.content, bytes) else read_chunks(new.content)):
             digest.update(chunk)
             file.write(chunk)
         file.flush()

@@ -2,14 +2,16 @@
 
 import os
 import re
+from typing import TYPE_CHECKING
 
 from pipeline.errors import BadInput
 from pipeline.files.paths import names_a_repository, user_path
-from pipeline.hub.folder import FolderStore, FolderTree
-from pipeline.hub.plan import ReleaseOptions
-from pipeline.hub.release import Store
-from pipeline.hub.remote import Served
+from pipeline.hub.served import FolderTree, Served
 from pipeline.hub.transfer import without_secrets
+
+if TYPE_CHECKING:
+    from pipeline.hub.plan import ReleaseOptions
+    from pipeline.hub.release import Store
 
 Place = str | os.PathLike[str]
 
@@ -65,9 +67,11 @@ def repository_name(place: Place) -> str:
     return f"./{text}" if is_folder and not spells_a_folder(text) else text
 
 
-def open_store(options: ReleaseOptions) -> Store:
+def open_store(options: "ReleaseOptions") -> "Store":
     """owner/repo is always the Hub here, even if a clone of it lies under that name."""
     if spells_a_folder(options.repo):
+        from pipeline.hub.folder import FolderStore
+
         return FolderStore(options)
     from pipeline.hub.client import split_ref
     from pipeline.hub.commits import HubStore

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Protocol
 
 from pipeline.errors import BadInput, CouldNotFinish, suggest
-from pipeline.files.hashing import FileEntry, describe_bytes
-from pipeline.hub.remote import Served
+from pipeline.files.hashing import FileEntry
+from pipeline.hub.served import NewFile, Stored
 from pipeline.pack.diff import Diff
 from pipeline.pack.discover import Pack, find_packs, parse_pack
 from pipeline.pack.index import Index, NewerIndex, read_index
@@ -16,19 +14,6 @@ from pipeline.pack.signature import SIG, SigningKey
 from pipeline.pack.tree import INDEX, Tree
 
 Say = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class NewFile:
-    """A file to send, and the hash that it had when it was audited."""
-
-    content: Path | bytes
-    size: int
-    sha256: str
-
-    @classmethod
-    def of(cls, data: bytes) -> "NewFile":
-        return cls(data, len(data), describe_bytes("", data)["sha256"])
 
 
 @dataclass(frozen=True)
@@ -48,16 +33,6 @@ class ReleaseOptions:
     unsign: bool = False
     attach: Mapping[str, NewFile] = field(default_factory=dict)
     detach: Collection[str] = ()
-
-
-class Stored(Served, Protocol):
-    """One state of a repository that npupack can write to."""
-
-    def holds(self, files: Mapping[str, NewFile]) -> dict[str, bool | None]:
-        """Whether each file is there already. None where the host gives no hash that could tell."""
-
-    def fingerprints(self, paths: Collection[str]) -> Mapping[str, object]:
-        """For each file that is there, a value that equals another state's if the content does."""
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,9 @@ from pipeline.errors import BadInput
 from pipeline.files.hashing import FileEntry
 from pipeline.hub.gather import gather, pairable, require_attached, require_proof, require_whole
 from pipeline.hub.plan import (
-    NewFile,
     ReleaseOptions,
     ReleasePlan,
     Say,
-    Stored,
     attached_files,
     published_index,
     published_packs,
@@ -21,6 +19,7 @@ from pipeline.hub.plan import (
 )
 from pipeline.hub.promises import comparable, protect_phones
 from pipeline.hub.release import Release, Store, release, update_notices
+from pipeline.hub.served import NewFile, Stored
 from pipeline.pack.discover import Pack
 from pipeline.pack.manifest import CPU, MANIFEST, Manifest, dump_manifest, merge
 from pipeline.pack.signature import SIG

@@ -11,7 +11,7 @@ from pipeline.files.hashing import FileEntry, total_size
 from pipeline.files.paths import is_safe_path
 from pipeline.hub.download import download
 from pipeline.hub.plan import Say, published_index, require_arrived
-from pipeline.hub.remote import Served
+from pipeline.hub.served import Served
 from pipeline.pack.audit import audit_foreign
 from pipeline.pack.completeness import omissions
 from pipeline.pack.discover import Pack, chip_folders, find_packs, pack_names, read_pack
@@ -121,12 +121,10 @@ def _candidates(
         packs = find_packs(tree)
         names = [pack.name for pack in packs]
     else:
-        others = {
-            each for each, files in _listed(index).items() if source and not name and not source.has(files)
-        }
-        chosen = [each for each in names if each == name or not (name or each in others)] or (
-            [] if name else names
-        )
+        chosen = [each for each in names if name in (None, each)]
+        if source and not name:
+            others = {each for each, files in _listed(index).items() if not source.has(files)}
+            chosen = [each for each in names if each not in others] or names
         tree.prefetch([f"{each}/{MANIFEST}" for each in chosen])
         packs = [read_pack(tree, f"{each}/") for each in chosen]
     if not names:

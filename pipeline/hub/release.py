@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pipeline.errors import NpupackError
-from pipeline.hub.plan import ReleaseOptions, ReleasePlan, Say, Stored
+from pipeline.hub.plan import ReleaseOptions, ReleasePlan, Say
 from pipeline.hub.seal import seal
+from pipeline.hub.served import Stored
 from pipeline.pack.audit import audit_tree
 from pipeline.pack.card import require_valid_metadata
 from pipeline.pack.diff import Diff

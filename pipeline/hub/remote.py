@@ -1,32 +1,18 @@
-"""A repository as a tree that files can be fetched from, and what its remote kinds share."""
+"""What the trees of the Hub and of a web host share: a listing, small files, and hashes by download."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import Protocol
 
 from pipeline.errors import CouldNotFinish, NpupackError
 from pipeline.files.hashing import LFS_POINTER
 from pipeline.files.paths import is_clutter
 from pipeline.hub.transfer import Stoppable, on_connections
-from pipeline.pack.tree import MAX_POINTER_BYTES, Tree, Unknown
+from pipeline.pack.tree import MAX_POINTER_BYTES, Unknown
 
 MAX_FAILURES = 8
-
-
-class Served(Tree, Protocol):
-    """A tree that `pull` can fetch from."""
-
-    def stream(self, path: str, start: int = 0) -> Iterator[bytes]:
-        """A file's bytes from `start` on."""
-
-    def listed_hash(self, path: str) -> str | None:
-        """The file's sha256, if the host tells it without a download."""
-
-    def hash_by_reading(self, paths: Collection[str]) -> None:
-        """Let `hashes` download these files, if it could not tell their hashes otherwise."""
 
 
 class RemoteTree(ABC):

@@ -7,7 +7,6 @@ from pipeline.hub.gather import require_attached, require_whole
 from pipeline.hub.plan import (
     ReleasePlan,
     Say,
-    Stored,
     attached_files,
     published_index,
     published_packs,
@@ -16,6 +15,7 @@ from pipeline.hub.plan import (
 )
 from pipeline.hub.promises import comparable, protect_phones
 from pipeline.hub.release import MakePlan, Release, Store, published_notices, release, update_notices
+from pipeline.hub.served import Stored
 from pipeline.pack.discover import Pack
 from pipeline.pack.manifest import MANIFEST, dump_manifest
 from pipeline.pack.notices import NOTICES, render_notices

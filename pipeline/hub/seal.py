@@ -6,7 +6,8 @@ from pathlib import Path
 from pipeline.errors import BadInput, suggest
 from pipeline.files.hashing import describe_bytes, sha256_file
 from pipeline.files.paths import is_clutter, is_safe_path
-from pipeline.hub.plan import NewFile, ReleaseOptions, ReleasePlan, attached_files
+from pipeline.hub.plan import ReleaseOptions, ReleasePlan, attached_files
+from pipeline.hub.served import NewFile
 from pipeline.pack.diff import Diff, diff_packs, diff_repository
 from pipeline.pack.discover import has_index
 from pipeline.pack.index import dump_index

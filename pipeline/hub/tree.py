@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.files.documents import MAX_BYTES
 from pipeline.hub import client
-from pipeline.hub.plan import NewFile
 from pipeline.hub.remote import RemoteTree
+from pipeline.hub.served import NewFile
 from pipeline.hub.transfer import Stoppable
 from pipeline.pack.tree import Unknown
 

@@ -62,7 +62,10 @@ class Tree(Protocol):
 
 
 class LocalTree:
-    """A folder on disk. Links are followed, so a Hub cache snapshot reads like a plain folder."""
+    """A folder on disk. Links are followed, so a Hub cache snapshot reads like a plain folder.
+
+    With `may_be_new`, a folder that does not exist reads as empty.
+    """
 
     commit: str | None = None
 
