@@ -173,3 +173,10 @@ def test_the_sdk_compiles_it_too(tmp_path):
     entry = read_manifest(pack)["chips"]["v75"]
     assert re.search("sdk|generator", entry["build"]["compiler"])
     assert entry["check"]["emulator"]["error_by_chunk"]["32"] < 0.01
+
+
+def test_a_gain_that_follows_its_norm_becomes_part_of_it():
+    """Apart, the two compile to other bytes each time, and the emulated binary is not the shipped one."""
+    kinds = [op.kind for op in dropin_spec(FIXTURES / "qwen2-v296-min-offset").parts[0].describe()[0].ops]
+    assert "RmsNorm" in kinds
+    assert "ElementWiseMultiply" not in kinds

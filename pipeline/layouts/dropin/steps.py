@@ -75,6 +75,7 @@ def simplified(steps: Iterable[Step], outputs: Iterable[str]) -> tuple[list[Step
         else:
             kept.append(replace(step, inputs=inputs))
     results = {name: viewed.get(name, name) for name in outputs}
+    kept = list(_with_gains(kept))
     wanted, needed = set(results.values()), []
     for step in reversed(kept):
         if step.output in wanted:
@@ -93,6 +94,24 @@ def residual_of(steps: Sequence[Step], output: str) -> str | None:
         if producers[name].kind == ADD:
             waiting += producers[name].inputs
     return None
+
+
+def _with_gains(steps: Iterable[Step]) -> Iterable[Step]:
+    """The oldest exporters multiply by a norm's gain after it, which compiles to other bytes each time."""
+    producers: dict[str, Step] = {}
+    for step in steps:
+        producers[step.output] = step
+        factor, norm = _by_kind(producers, step, CONSTANT), _by_kind(producers, step, RMS_NORM, LAYER_NORM)
+        if step.kind == MULTIPLY and factor and norm:
+            assert factor.values is not None and norm.values is not None
+            if factor.values.size in (1, norm.values.shape[1]):
+                producers[step.output] = replace(norm, output=step.output, values=norm.values * factor.values)
+        yield producers[step.output]
+
+
+def _by_kind(producers: Mapping[str, Step], step: Step, *kinds: str) -> Step | None:
+    """The step of such a kind that gives one of this step's inputs."""
+    return next((producers[n] for n in step.inputs if n in producers and producers[n].kind in kinds), None)
 
 
 def _with_gelu(steps: Iterable[Step]) -> Iterable[Step]:
