@@ -68,6 +68,11 @@ def test_what_llmexport_drops_is_found_without_a_reader_of_decoders(lost, tmp_pa
         convert(family_checkpoint(tmp_path / "model", "mistral", sliding_window=4096))
 
 
+def test_arithmetic_that_mnn_lacks_is_refused_even_where_it_hardly_shows(tmp_path):
+    with pytest.raises(BadInput, match="attn_logit_softcapping"):
+        convert(random_checkpoint(tmp_path / "model", "gemma2"))
+
+
 def adapt(folder, config):
     """Puts a random adapter beside the checkpoint, and returns the adapted model's logits."""
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config)

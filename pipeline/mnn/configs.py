@@ -59,9 +59,9 @@ def needs_dropin(place: object, reason: str) -> NeedsDropin:
     )
 
 
-def degenerate(place: object, tensor: str, fault: str) -> BadInput:
-    """The error for weights that no training gives."""
-    return BadInput(f"{place} is damaged: {tensor} {fault}. Download the model again.")
+def degenerate(place: object, *finding: str) -> BadInput:
+    """The error for weights that no training gives. The finding names the tensor."""
+    return BadInput(f"{place} is damaged: {' '.join(finding)}. Download the model again.")
 
 
 def require_file(path: Path) -> Path:

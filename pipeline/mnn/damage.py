@@ -11,7 +11,7 @@ from pipeline.mnn.weights import Matrix, Span
 
 # Damage comes in whole sectors, so any gap of two holds an aligned piece of this size.
 PIECE_BYTES = 512
-READ_BYTES = 1 << 20
+READ_BYTES = 1 << 19
 
 
 def require_living_matrix(name: str, matrix: Matrix) -> None:
@@ -39,12 +39,19 @@ def _raw_fault(matrix: Matrix) -> str | None:
 
 def _scale_fault(matrix: Matrix) -> str | None:
     assert matrix.alpha is not None
-    alpha = np.frombuffer(matrix.alpha.read(), f"<u{np.dtype(matrix.alpha_dtype).itemsize}")
-    alpha = alpha.reshape(-1, 1 + matrix.asymmetric)
+    span, word, empty_codes = (
+        matrix.alpha,
+        f"<u{np.dtype(matrix.alpha_dtype).itemsize}",
+        _zero_pieces(matrix.data),
+    )
+    parts = (span.read(start, start + READ_BYTES) for start in range(0, span.size, READ_BYTES))
+    if not len(empty_codes) and all(np.frombuffer(part, word).min() for part in parts):
+        return None
+    alpha = np.frombuffer(span.read(), word).reshape(-1, 1 + matrix.asymmetric)
     unscaled, block_bytes = alpha[:, -1] == 0, matrix.block * matrix.bits / 8
     if unscaled.mean() > 0.75:
         return f"has a scale of zero in {unscaled.mean():.0%} of its blocks"
-    wiped = np.flatnonzero(unscaled & (alpha[:, 0] == 0)) if unscaled.any() else np.empty(0, np.int64)
+    wiped = np.flatnonzero(unscaled & (alpha[:, 0] == 0))
     if matrix.alpha_dtype == "float16":
         # Tiny scales round to zero in float16, though not in a long run that leaves no trace of a sign.
         starts = np.flatnonzero(wiped[63:] - wiped[: max(len(wiped) - 63, 0)] == 63)
@@ -53,13 +60,10 @@ def _scale_fault(matrix: Matrix) -> str | None:
         codes = matrix.data.read(int(block * block_bytes), int((block + 1) * block_bytes))
         if len(set(codes)) > 3:
             return f"has lost its scales, from row {block * matrix.block // matrix.columns}"
-    for piece in _zero_pieces(matrix.data).tolist():
-        first, last = (
-            int(place / block_bytes) for place in (piece * PIECE_BYTES, (piece + 1) * PIECE_BYTES - 1)
-        )
+    for start in (empty_codes * PIECE_BYTES).tolist():
+        first, last = int(start / block_bytes), int((start + PIECE_BYTES - 1) / block_bytes)
         # HQQ gives a block of equal weights a scale of 1.
-        scales = alpha[first : last + 1, -1].view(matrix.alpha_dtype)
-        if not np.isin(scales, (0, 1)).any():
+        if not np.isin(alpha[first : last + 1, -1].view(matrix.alpha_dtype), (0, 1)).any():
             return f"has lost its values, from row {first * matrix.block // matrix.columns}"
     return None
 

@@ -33,6 +33,9 @@ Origins = dict[str, tuple[str, int]]
 def run_llmexport(checkpoint: Path, shown_as: Path, quantization: Quantization, out: Path) -> Origins:
     """Fills `out`, but for the tokenizer and the chat template of a checkpoint that has its own."""
     module, model = llmexport.load_exporter(), load_checkpoint(checkpoint, shown_as)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        # The cap acts only on large scores, which a short comparison may never meet.
+        raise unsupported(shown_as, "it caps its attention scores (attn_logit_softcapping), and MNN does not")
     module.LlmModel.get_model_class = lambda _: SimpleNamespace(from_pretrained=lambda *_, **__: model)
     module.LlmTokenizer.from_pretrained = lambda *_, **__: SimpleNamespace(export=lambda _: "")
     converter, mapper = (

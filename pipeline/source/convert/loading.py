@@ -52,15 +52,16 @@ def require_living_weights(model: Any, shown_as: Path) -> None:
             raise CheckFailed(
                 f"{shown_as}: {name} holds a NaN or an infinite value. Download the model again."
             )
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-            fault = _matrix_fault(module.weight)
-        elif "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None:
-            fault = _norm_fault(module)
-        else:
-            continue
-        if fault:
-            raise degenerate(shown_as, f"{name}.weight", fault)
+    faults = [f"{name}.weight {fault}" for name, module in model.named_modules() if (fault := _fault(module))]
+    if faults:
+        raise degenerate(shown_as, "; ".join(faults[:3]))
+
+
+def _fault(module: Any) -> str | None:
+    if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+        return _matrix_fault(module.weight)
+    is_norm = "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None
+    return _norm_fault(module) if is_norm else None
 
 
 def _matrix_fault(weight: Any) -> str | None:

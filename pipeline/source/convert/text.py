@@ -1,6 +1,7 @@
 """How a checkpoint reads and writes text, as Transformers has it: tokenizer, chat template and stop ids."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,8 @@ def read_text(checkpoint: Path, shown_as: Path) -> SourceText:
 
 
 def _load_tokenizer(checkpoint: Path, shown_as: Path) -> Any:
+    # Otherwise tiktoken leaves a copy of each vocabulary in the system's temporary folder.
+    os.environ["TIKTOKEN_CACHE_DIR"] = ""
     try:
         tokenizer = AutoTokenizer.from_pretrained(checkpoint)
         # A family's class puts its own steps in place of the file's, even over another kind of vocabulary.
