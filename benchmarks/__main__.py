@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import builds, graphs, models
+from benchmarks import builds, cycles, models
 from pipeline.files.atomic import scratch
 from pipeline.jobs.cache import cache_folder
 
@@ -21,9 +21,11 @@ def main(names: tuple[str, ...], only: tuple[str, ...]) -> None:
     """Benchmark the named models, or all of them."""
     kept: Path = cache_folder() / "benchmarks"
     for name in names or NAMES:
-        download, subjects = models.download(name, kept), only or SUBJECTS
+        subjects = only or SUBJECTS
         with scratch(kept) as work:
-            steps = [graphs.cycles(models.spec_of(download))] if "cycles" in subjects else []
+            steps = [cycles.compare(name, kept)] if "cycles" in subjects else []
+            if {*subjects} - {"cycles"}:
+                download = models.download(name, kept)
             if "build" in subjects:
                 cold = builds.largest if name == TOO_LARGE_FOR_STOCK else builds.against_stock
                 steps += [cold(download, work), builds.on_the_pack(download, work)]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -39,15 +40,20 @@ def copy_tokenizer(checkpoint: Path) -> None:
         shutil.copyfile(smollm2_checkpoint() / name, checkpoint / name)
 
 
-def download(name: str, work: Path) -> Path:
-    """A 4-bit MNN download, made once by llmexport and kept in `work`."""
-    folder = work / name
+def download(name: str, work: Path, layers: int | None = None) -> Path:
+    """A 4-bit MNN download, made once by llmexport and kept in `work`.
+
+    A shape may be cut to fewer `layers`.
+    """
+    folder = work / (f"{name}-{layers}-layers" if layers else name)
     if not folder.exists():
         with new_folder(folder) as draft, scratch(work) as temporary:
             checkpoint = (
                 smollm2_checkpoint()
                 if name == SMOLLM2
-                else _random_checkpoint(SHAPES[name], temporary / "random")
+                else _random_checkpoint(
+                    replace(SHAPES[name], layers=layers or SHAPES[name].layers), temporary / "random"
+                )
             )
             Workers().run(
                 "llmexport",

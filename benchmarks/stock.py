@@ -33,12 +33,8 @@ class StockDecoder(Decoder):
     def build(self) -> Graph:
         graph = super().build()
         graph.outputs = [tensor for tensor in graph.outputs if tensor.name != interface.NEW_KV]
-        needed, live = {tensor.name for tensor in graph.outputs}, []
-        for op in reversed(graph.ops):
-            if needed & {tensor.name for tensor in op.outputs}:
-                live.insert(0, op)
-                needed |= {tensor.name for tensor in op.inputs}
-        graph.ops, graph.inputs = live, [tensor for tensor in graph.inputs if tensor.name in needed]
+        graph = graph.pruned()
+        graph.inputs = [tensor for tensor in graph.inputs if any(tensor in op.inputs for op in graph.ops)]
         return graph
 
     def slices(self, x: Tensor, name: str, width: int, scale: float = 1) -> list[Tensor]:

@@ -119,8 +119,8 @@ def check(
         raise BadInput(f"The folder of {page} does not exist. Create it, or choose another --report.")
     require_extra()
     from pipeline.check.command import Scope, check_pack
-    from pipeline.check.replies import read_prompts
     from pipeline.check.report import describe_check
+    from pipeline.files.documents import read_prompts
     from pipeline.qnn.compiler import find_compiler
 
     scope = Scope(

@@ -81,6 +81,10 @@ class Part(ABC):
         """The multiplications for each token that are not by weights."""
         return 0
 
+    def abridged(self) -> tuple["Part", float]:
+        """A part that is quicker to compile, and how many times its cycles this one takes."""
+        return self, 1
+
     def rows_for(self, tokens: int) -> int:
         """The rows that it runs on when the driver gets a whole chunk of this many tokens."""
         return tokens
@@ -138,6 +142,12 @@ class Layout(ABC):
     @abstractmethod
     def driver(self, spec: PackSpec, orders: Sequence[Sequence[str]]) -> bytes:
         """qnn/llm.mnn. MNN insists on each binary's graph names in the binary's own order."""
+
+    def chunks(self, spec: PackSpec, tokens: int) -> list[tuple[int, int]]:
+        """For each chunk in which the NPU reads a prompt of this length: its tokens, and its rows."""
+        sizes, tokens = spec.settings.chunks, min(tokens, spec.settings.history)
+        counts = [min(sizes[0], tokens - first) for first in range(0, tokens, sizes[0])]
+        return [(count, min(size for size in sizes if size >= count)) for count in counts]
 
     def drive(self, spec: PackSpec, driver: Driver, calls: list[Call], run_plugin: RunPlugin) -> list[Feeds]:
         """A driver's outputs for the engine's calls. `run_plugin` gets all of one part's calls at once."""

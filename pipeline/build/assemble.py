@@ -7,12 +7,15 @@ from typing import Any
 from pipeline import costs
 from pipeline.build.calibrate import CALIBRATION_RESULT, calibration_job
 from pipeline.build.compile import BINARY, compile_job
+from pipeline.build.cycles import cycles_job
 from pipeline.build.plan import Plan
 from pipeline.check import verdict
 from pipeline.check.folder import CHECKS, Shipped, emulator_figures, host_figures, open_chip, read_small_files
+from pipeline.check.layout import HOST
 from pipeline.check.selftest import MADE
 from pipeline.chips import Chip
 from pipeline.files.hashing import describe_bytes
+from pipeline.inspect.report import CYCLES
 from pipeline.jobs.cache import Entry, digest
 from pipeline.jobs.graph import File, Job, Later
 from pipeline.jobs.keys import tool_versions
@@ -38,7 +41,14 @@ def pack_jobs(plan: Plan) -> dict[str, Any] | Later:
         return _chip_jobs(replace(plan, spec=calibrated_spec(spec, path.read_bytes(), str(path))))
 
     seconds = len(plan.chips) * sum(costs.compilation(part).seconds for part in spec.parts)
-    return Later(once_calibrated, (calibration_job(spec, plan.text, len(plan.chips)),), seconds)
+    made = Later(once_calibrated, (calibration_job(spec, plan.text, len(plan.chips)),), seconds)
+    # The calibration takes one core, so what does not depend on it starts on the others.
+    check = CHECKS[spec.settings.layout]
+    early = [check.self_test(spec)]
+    if plan.request.check:
+        driver = read_small_files(spec, spec.small_files(), "the draft")
+        early += [job for name, job in check.jobs(spec, driver, spec.scheme.limits).items() if name != HOST]
+    return Later(lambda value, _: value, (made, early))
 
 
 def _chip_jobs(plan: Plan) -> dict[str, Any]:
@@ -49,7 +59,7 @@ def _chip_jobs(plan: Plan) -> dict[str, Any]:
     """
     spec, compiler, binaries, checks = plan.spec, plan.request.compiler, {}, []
     if spec is None:
-        return {"spec": None, "binaries": {}, "self_test": None}
+        return {"spec": None, "binaries": {}, "self_test": None, "cycles": None}
     driver = read_small_files(spec, spec.small_files(), "the draft") if plan.request.check else None
     making = CHECKS[spec.settings.layout].self_test(spec)
     self_test = Later(File.of, (making, MADE)) if making else None
@@ -60,7 +70,8 @@ def _chip_jobs(plan: Plan) -> dict[str, Any]:
             limits = spec.scheme.limits.tightened(plan.recipe.limits)
             shipped = Shipped(spec, target, limits, driver, _once_compiled(jobs), self_test)
             checks.append(_check(shipped, compiler))
-    return {"spec": spec, "binaries": binaries, "self_test": self_test, "checks": checks}
+    cycles = cycles_job(spec, compiler)
+    return {"spec": spec, "binaries": binaries, "self_test": self_test, "cycles": cycles, "checks": checks}
 
 
 def _once_compiled(jobs: list[Job]) -> Any:
@@ -73,15 +84,14 @@ def _check(shipped: Shipped, compiler: Compiler) -> Later:
     return Later(lambda host, emulator: {**host[0], "emulator": emulator}, figures)
 
 
-def assemble(
-    plan: Plan, binaries: dict[Chip, list[Entry]], self_test: File | None, runner: Runner, say: Say
-) -> Manifest:
-    """Write the pack, once its jobs have run."""
-    request, spec, entries = plan.request, plan.spec, {}
+def assemble(plan: Plan, made: dict[str, Any], runner: Runner, say: Say) -> Manifest:
+    """Write the pack, from the value of its `pack_jobs`."""
+    request, spec, binaries, entries = plan.request, made["spec"], made["binaries"], {}
     files: dict[str, Path | bytes] = {}
     for chip, compiled in binaries.items():
         assert spec is not None
-        entries[chip.name], own = _chip_files(chip, spec, request.compiler, compiled, self_test)
+        entries[chip.name], own = _chip_files(chip, spec, request.compiler, compiled, made["self_test"])
+        entries[chip.name]["build"][CYCLES] = made["cycles"]
         files |= own
     if plan.cpu_entry and binaries:
         files |= {f"{CPU}/{file['path']}": plan.cpu.folder / file["path"] for file in plan.cpu.files}

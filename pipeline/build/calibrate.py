@@ -4,7 +4,6 @@ It drives the pack's own driver on the host with every graph still in float16, a
 """
 
 import hashlib
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from pipeline import costs
 from pipeline.errors import BadInput, CheckFailed
+from pipeline.files.documents import read_prompts
 from pipeline.files.paths import CALIBRATION_TEXT
 from pipeline.graph import interface
 from pipeline.graph.decoder import Role
@@ -24,44 +24,39 @@ from pipeline.mnn.driver import Driver, Plugin
 from pipeline.mnn.simulate import Call, Feeds, call_plugin, engine_call
 from pipeline.mnn.tokenizer import ChatTokenizer, with_tokenizer
 from pipeline.pack.runtime_config import DRIVER
+from pipeline.schemes.int16.lowering import used_levels
+from pipeline.schemes.int16.outliers import set_apart
 from pipeline.schemes.int16.ranges import Measurements, measure_balance, results
 from pipeline.spec import PackSpec
 
 CALIBRATION_RESULT = "calibration.json"
-MAX_TEXT_BYTES = 1 << 20
 FEWEST_CHARACTERS = 1000
 # The built-in text is cut to the first, and a user's to the second.
 USUAL_TOKENS, MOST_TOKENS = 1024, 8192
-BETWEEN_PROMPTS = re.compile(r"^---[ \t]*$", re.MULTILINE)
+WAY_OUT = "Correct it, or take `calibration` out of the recipe to use the built-in text."
 
 
-def read_text(path: Path | None) -> str:
-    """A user's calibration text, or the built-in one."""
+def read_text(path: Path | None) -> list[str]:
+    """The prompts of a user's calibration text, or of the built-in one."""
     path = path or CALIBRATION_TEXT
-    way_out = "Correct it, or take `calibration` out of the recipe to use the built-in text."
-    if not path.is_file() or path.stat().st_size > MAX_TEXT_BYTES:
-        raise BadInput(f"The calibration text {path} is not a file of at most 1 MiB. {way_out}")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise BadInput(f"The calibration text {path} is not text in UTF-8. {way_out}")
-    if sum(map(len, _prompts(text))) < FEWEST_CHARACTERS:
+    if not path.is_file():
+        raise BadInput(f"The calibration text {path} is not a file. {WAY_OUT}")
+    prompts = read_prompts(path, MOST_TOKENS // 128)
+    if sum(map(len, prompts)) < FEWEST_CHARACTERS:
         raise BadInput(
             f"The calibration text {path} has fewer than {FEWEST_CHARACTERS} characters, too few to show "
-            f"the model's ranges. {way_out}"
+            f"the model's ranges. {WAY_OUT}"
         )
-    return text
+    return prompts
 
 
-def calibration_job(spec: PackSpec, text: str, chips: int) -> Job:
+def calibration_job(spec: PackSpec, text: list[str], chips: int) -> Job:
     room = USUAL_TOKENS if text == read_text(None) else MOST_TOKENS
-    cost = costs.calibration(spec, min(room, len(text) // 2), chips)
+    cost = costs.calibration(spec, min(room, sum(map(len, text)) // 2), chips)
     return Job("calibration", "calibrating", calibrate, (spec, text, room), cost)
 
 
-def calibrate(spec: PackSpec, text: str, room: int, out: Path, work: Path) -> None:
+def calibrate(spec: PackSpec, text: list[str], room: int, out: Path, work: Path) -> None:
     """A job. It leaves the file that the pack ships."""
     tokens = with_tokenizer(spec.configs, spec.model.embedding.rows, work, _tokenize, text, room)
     calls, measured = _calls(spec, tokens), dict[str, Measured]()
@@ -75,18 +70,14 @@ def calibrate(spec: PackSpec, text: str, room: int, out: Path, work: Path) -> No
     spec.layout.drive(spec, driver, calls, run_plugin)
     count, parts = sum(call.count for call in calls), [measured[part.path] for part in spec.parts]
     (out / CALIBRATION_RESULT).write_bytes(
-        write_calibration(count, hashlib.sha256(text.encode()).hexdigest(), parts)
+        write_calibration(count, hashlib.sha256("\n---\n".join(text).encode()).hexdigest(), parts)
     )
 
 
-def _prompts(text: str) -> list[str]:
-    return [prompt.strip() for prompt in BETWEEN_PROMPTS.split(text) if prompt.strip()]
-
-
-def _tokenize(tokenizer: ChatTokenizer, text: str, room: int) -> list[int]:
+def _tokenize(tokenizer: ChatTokenizer, text: list[str], room: int) -> list[int]:
     """Each prompt in the chat template, cut to its share of the room."""
-    prompts, tokens = _prompts(text)[: room // 128], list[int]()
-    for left, prompt in zip(range(len(prompts), 0, -1), prompts, strict=True):
+    tokens: list[int] = []
+    for left, prompt in zip(range(len(text), 0, -1), text, strict=True):
         share = (room - len(tokens)) // left
         tokens += tokenizer.fit_prompt(prompt[: 16 * share], share)[0]
     return tokens
@@ -113,8 +104,6 @@ def _calls(spec: PackSpec, tokens: list[int]) -> list[Call]:
 
 def _measure(spec: PackSpec, plugin: Plugin, calls: list[Call]) -> tuple[Measured, list[Feeds]]:
     """What the part's graphs need to run in integers, and their outputs."""
-    from pipeline.graph.interpreter import interpret
-
     part, measured = spec.part_at(plugin.path), Measured()
     if isinstance(part, DecoderPart):
         if part.piece.role == Role.HEAD:
@@ -124,7 +113,18 @@ def _measure(spec: PackSpec, plugin: Plugin, calls: list[Call]) -> tuple[Measure
         keys, values = _keys_and_values(part, calls)
         measured = measure_balance(keys, values, slow_pairs(spec.model.frequencies, spec.settings.history))
         part = calibrated_part(part, measured)
-    graphs, measurements = part.encode().graphs, Measurements()
+    graphs = part.encode().graphs
+    measurements, outputs = _run(graphs, plugin, calls)
+    if outliers := measurements.outliers(graphs[0]):
+        graphs = [set_apart(graph, outliers) for graph in graphs]
+        measured["outliers"], (measurements, _) = outliers, _run(graphs, plugin, calls)
+    return measured | {"levels": used_levels(graphs[0], measurements.levels(graphs[0]))}, outputs
+
+
+def _run(graphs: list[Graph], plugin: Plugin, calls: list[Call]) -> tuple[Measurements, list[Feeds]]:
+    from pipeline.graph.interpreter import interpret
+
+    measurements = Measurements()
 
     def execute(graph: Graph, call: Call) -> Feeds:
         places = {tensor.name: place for place, tensor in enumerate(results(graph))}
@@ -132,8 +132,7 @@ def _measure(spec: PackSpec, plugin: Plugin, calls: list[Call]) -> tuple[Measure
             graph, call.feeds, lambda name, values: measurements.add(places[name], values)
         ).outputs
 
-    outputs = call_plugin(plugin, graphs, calls, execute)
-    return measured | {"levels": measurements.levels(graphs[0])}, outputs
+    return measurements, call_plugin(plugin, graphs, calls, execute)
 
 
 def _keys_and_values(part: DecoderPart, calls: list[Call]) -> Array:

@@ -47,7 +47,7 @@ class Plan:
     cpu_entry: CpuEntry | None = None
     chips: tuple[Chip, ...] = ()
     spec: PackSpec | None = None
-    text: str | None = None
+    text: list[str] | None = None
 
     @property
     def folder(self) -> Path:
@@ -122,7 +122,7 @@ def require_limits(recipe: Recipe) -> None:
             )
 
 
-def calibration_text(recipe: Recipe) -> str | None:
+def calibration_text(recipe: Recipe) -> list[str] | None:
     return read_text(recipe.calibration) if SCHEMES[recipe.settings.scheme].calibrates else None
 
 

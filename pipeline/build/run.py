@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -66,10 +66,7 @@ def build(
             source = locate(recipe.origin, say, copy, recipe.settings.layout)
             plans.append(plan_pack(with_card(recipe, source), source, request, runner, say))
         results = runner.run([pack_jobs(plan) for plan in plans], {request.out: sum(map(_disk, plans))})
-        return [
-            assemble(replace(plan, spec=made["spec"]), made["binaries"], made["self_test"], runner, say)
-            for plan, made in zip(plans, results, strict=True)
-        ]
+        return [assemble(plan, made, runner, say) for plan, made in zip(plans, results, strict=True)]
 
 
 def _disk(plan: Plan) -> int:

@@ -1,5 +1,7 @@
 """Greedy replies of a decoder in float32, after it has read a prompt itself and after a pack has read it."""
 
+from collections import Counter
+
 import numpy as np
 
 from pipeline.check import verdict
@@ -22,14 +24,14 @@ def greedy_replies(spec: PackSpec, driver: Driver, limits: Limits, prompt: list[
     """
     model, reference = spec.model, Reference(spec.model)
     # The CPU reads a prompt's last token itself.
-    hidden, own = model.embed(prompt), list[Array]()
-    packs = [states[:-1] for states in _read_by_pack(spec, driver, limits, hidden)]
+    hidden, own, replies = model.embed(prompt), list[Array](), Replies([], [], [], [])
+    packs = [states[:-1] for states in _read_by_pack(spec, driver, limits, hidden, replies.clipped)]
     for layer in range(model.arch.layers):
         trace = reference.layer(layer, hidden, np.arange(len(prompt)))
         hidden = trace["hidden"]
         own += [trace["K"][:-1], trace["V"][:-1]]
 
-    pasts, tokens, replies = [own, packs, list(packs)], [prompt[-1]] * 3, Replies([], [], [], [])
+    pasts, tokens = [own, packs, list(packs)], [prompt[-1]] * 3
     for position in range(len(prompt) - 1, len(prompt) - 1 + count):
         hidden = model.embed(tokens)
         for layer in range(model.arch.layers):
@@ -49,7 +51,9 @@ def greedy_replies(spec: PackSpec, driver: Driver, limits: Limits, prompt: list[
     return replies
 
 
-def _read_by_pack(spec: PackSpec, driver: Driver, limits: Limits, embeddings: Array) -> list[Array]:
+def _read_by_pack(
+    spec: PackSpec, driver: Driver, limits: Limits, embeddings: Array, clipped: Counter[str]
+) -> list[Array]:
     """Each layer's K and V. The host runs the graphs, and no value may come near float16's end."""
 
     def run_plugin(plugin: Plugin, calls: list[Call]) -> list[Feeds]:
@@ -58,6 +62,7 @@ def _read_by_pack(spec: PackSpec, driver: Driver, limits: Limits, embeddings: Ar
         def execute(graph: Graph, call: Call) -> Feeds:
             run = interpret(graph, call.feeds)
             verdict.require_headroom(part.label, [run.peaks], limits)
+            clipped.update(run.clipped)
             return run.outputs
 
         return call_plugin(plugin, part.encode().graphs, calls, execute)

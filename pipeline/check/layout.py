@@ -1,7 +1,8 @@
 """What the check needs to know of a layout. The rest of it is the same for all of them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,14 @@ class Replies:
     """Two greedy replies to one prompt: of the CPU model `alone`, and after the pack has read the prompt.
 
     `kl` and `same` compare the two choices at each token, with both sides fed the first reply.
+    `clipped` counts, by integer type, the prompt's values that lay outside their range.
     """
 
     alone: list[int]
     with_pack: list[int]
     kl: list[float]
     same: list[bool]
+    clipped: Counter[str] = field(default_factory=Counter)
 
 
 class LayoutCheck(ABC):

@@ -1,6 +1,5 @@
 """Do replies get worse? The user's own prompts, answered greedily with the pack and without it."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 
 from pipeline.check.layout import HOST, LayoutCheck, Replies
 from pipeline.check.measures import rounded
-from pipeline.errors import BadInput
 from pipeline.jobs.graph import Cost, Job
 from pipeline.mnn.driver import Driver
 from pipeline.mnn.tokenizer import ChatTokenizer, with_tokenizer
@@ -17,27 +15,6 @@ from pipeline.settings import Limits
 from pipeline.spec import PackSpec
 
 REPLY_TOKENS = 32
-MAX_BYTES, MAX_PROMPTS = 1 << 20, 16
-SEPARATOR = re.compile(r"^---[ \t]*$", re.MULTILINE)
-
-
-def read_prompts(path: Path) -> list[str]:
-    """A text file's prompts, which lines of three dashes separate."""
-    if path.stat().st_size > MAX_BYTES:
-        raise BadInput(f"{path} is larger than the limit of 1 MiB for prompts. Shorten it.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    prompts = [prompt.strip() for prompt in SEPARATOR.split(text) if prompt.strip()]
-    if not 0 < len(prompts) <= MAX_PROMPTS:
-        raise BadInput(
-            f"{path} holds {len(prompts)} prompts. Give from 1 to {MAX_PROMPTS}, with a line of three "
-            "dashes between two."
-        )
-    return prompts
 
 
 def reply_jobs(
@@ -78,6 +55,8 @@ def _in_words(tokenizer: ChatTokenizer, replies: Replies) -> dict[str, Any]:
         "reply_tokens": len(replies.kl[chosen]),
         "kl": rounded(float(np.mean(replies.kl[chosen]))),
         "top1": rounded(float(np.mean(replies.same[chosen]))),
+        "clipped_activations": replies.clipped["uint16"],
+        "clipped_keys_and_values": replies.clipped["uint8"],
         "identical": alone == with_pack,
         "cpu_alone": tokenizer.decode(alone),
         "with_pack": tokenizer.decode(with_pack),

@@ -177,8 +177,10 @@ def describe_check(report: dict[str, Any]) -> str:
 def describe_prompt(number: int, reply: dict[str, Any]) -> str:
     words = " ".join(reply["prompt"].split())
     start, cut = printable(words[:50]) + "..." * (len(words) > 50), ", cut to fit the history" * reply["cut"]
+    wide, narrow = reply["clipped_activations"], reply["clipped_keys_and_values"]
     return (
         f'prompt {number} ("{start}"{cut}): the replies {"are the same" if reply["identical"] else "differ"}'
+        + (f"; {wide:,} 16-bit values and {narrow:,} in K and V were clipped" if wide or narrow else "")
     )
 
 

@@ -3,6 +3,7 @@ reply.
 """
 
 import shutil
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -89,7 +90,7 @@ def greedy_replies(
         found, wanted = both_logits(spec, recording.simulation, prompt + alone[:-1], count, recording.run_if)
     with_pack = _reply(spec, recording.graph(), prompt, count, work, llm_weight=f"../{weights.name}")
     same = found.argmax(1) == wanted.argmax(1)
-    return Replies(alone, with_pack, kl_divergence(found, wanted).tolist(), same.tolist())
+    return Replies(alone, with_pack, kl_divergence(found, wanted).tolist(), same.tolist(), recording.clipped)
 
 
 class _Recording:
@@ -105,6 +106,7 @@ class _Recording:
         file: BinaryIO,
         work: Path,
     ) -> None:
+        self.clipped = Counter[str]()
         self.spec, self.limits, self.prompt, self.count, self.file = (
             spec,
             limits,
@@ -144,6 +146,7 @@ class _Recording:
         def execute(graph: Graph, call: Call) -> Feeds:
             run = interpret(graph, call.feeds)
             verdict.require_headroom(part.label, [run.peaks], self.limits)
+            self.clipped.update(run.clipped)
             return run.outputs
 
         return call_plugin(plugin, part.encode().graphs, calls, execute)

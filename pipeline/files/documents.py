@@ -1,6 +1,7 @@
 """Read untrusted JSON, compare it with a schema, and write JSON the same way every time."""
 
 import json
+import re
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,8 @@ from pipeline.files.paths import DATA
 
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 32
+MAX_PROMPT_BYTES = 1 << 20
+BETWEEN_PROMPTS = re.compile(r"^---[ \t]*$", re.MULTILINE)
 
 
 def parse_json(data: bytes, name: str) -> dict[str, Any]:
@@ -91,3 +94,22 @@ def schema_problems(value: object, schema: str) -> list[str]:
             messages = [f"{error.message:.200}."]
         problems += [f"{place}: {message}" if place else message for message in messages]
     return list(dict.fromkeys(problems))
+
+
+def read_prompts(path: Path, most: int = 16) -> list[str]:
+    """A text file's prompts, which lines of three dashes separate."""
+    if path.stat().st_size > MAX_PROMPT_BYTES:
+        raise BadInput(f"{path} is larger than the limit of 1 MiB for prompts. Shorten it.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    prompts = [prompt.strip() for prompt in BETWEEN_PROMPTS.split(text) if prompt.strip()]
+    if not 0 < len(prompts) <= most:
+        raise BadInput(
+            f"{path} holds {len(prompts)} prompts. Give from 1 to {most}, with a line of three "
+            "dashes between two."
+        )
+    return prompts

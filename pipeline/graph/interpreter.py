@@ -38,6 +38,9 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Gelu": lambda op, x: torch.nn.functional.gelu(x),
     "Relu": lambda op, x: x.relu(),
     "Tanh": lambda op, x: x.tanh(),
+    "ElementWiseEqual": lambda op, *pair: torch.eq(*pair),
+    "ElementWiseSelect": lambda op, *three: torch.where(*three),
+    "ReduceMin": lambda op, x: x.amin(op.params["axes"], op.params["keep_dims"]),
     "Sigmoid": lambda op, x: x.sigmoid(),
     "Softmax": lambda op, x: torch.softmax(x, op.params["axis"]),
     **dict.fromkeys(("Cast", "Quantize", "Dequantize", "Convert"), lambda op, x: x),
@@ -107,6 +110,17 @@ def _rounded(tensor: Tensor, values: Any) -> tuple[Any, Any]:
     return steps.clamp_(low, high).mul_(scale), outside
 
 
+def _spare_masked(op: Op, values: dict[str, Any], clipped: dict[str, Any]) -> None:
+    """An empty slot's score means nothing, so it does not count as clipped, and nor does what replaces it."""
+    names = [tensor.name for tensor in op.inputs]
+    if op.kind == "ElementWiseSelect":
+        clipped.pop(names[2], None)
+        if names[1] in clipped:
+            clipped[names[1]] &= values[names[0]]
+    elif names[0] in clipped:
+        clipped[names[0]] &= values[names[1]] >= 0
+
+
 def interpret(
     graph: Graph, feeds: Mapping[str, Array], watch: Callable[[str, Any], None] | None = None
 ) -> Run:
@@ -139,9 +153,8 @@ def interpret(
 
     for op in graph.ops:
         result = (ARITHMETIC.get(op.kind) or _move)(op, *map(value, op.inputs))
-        if op.inputs[0].name in clipped and op.inputs[-1].name in masks:
-            # An empty slot's score means nothing, and the mask removes it.
-            clipped[op.inputs[0].name] &= values[op.inputs[-1].name] >= 0
+        if clipped and op.outputs[0].name in masks:
+            _spare_masked(op, values, clipped)
         for tensor, piece in zip(op.outputs, result if isinstance(result, tuple) else [result], strict=True):
             assert piece.shape == tensor.shape, tensor
             values[tensor.name] = as_stored(op, tensor, piece)

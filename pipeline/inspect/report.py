@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BadInput
+from pipeline.files.documents import load_schema
 from pipeline.inspect.agreement import against_entry, disagreements, soc_of
 from pipeline.inspect.contents import Contents, read_contents
 from pipeline.pack.discover import Pack, chip_folders, find_packs, read_pack
@@ -15,6 +16,7 @@ from pipeline.qnn.readback import BinaryInfo, read_binaries
 from pipeline.wording import printable
 
 Report = dict[str, Any]
+CYCLES = "estimated_cycles"
 
 
 def inspect_path(path: Path, libraries: Path) -> Report:
@@ -23,7 +25,11 @@ def inspect_path(path: Path, libraries: Path) -> Report:
         binary = _binary(str(path), read_binaries(libraries, [path])[path])
         return {"kind": "binary", "agrees": True, "binary": binary}
     if (path / "qnn").is_dir():
-        chip = _chip(read_contents(libraries, [path])[path], None)
+        contents = read_contents(libraries, [path])[path]
+        chip = _chip(contents, None)
+        # The manifest beside it is not what was asked about, but knows its cycles if the two agree.
+        in_pack = _chip(contents, read_pack(LocalTree(path.absolute().parent), ""))
+        chip[CYCLES] = None if in_pack["problems"] else in_pack[CYCLES]
         return {"kind": "chip", "agrees": not chip["problems"], "chip": chip}
     tree = LocalTree(path)
     packs = find_packs(tree)
@@ -68,14 +74,28 @@ def _pack(folder: Path, pack: Pack, chips: list[Contents]) -> Report:
 
 def _chip(contents: Contents, pack: Pack | None) -> Report:
     problems = list(disagreements(contents))
+    cycles = None
     if pack and pack.manifest and (entry := pack.manifest["chips"].get(contents.folder.name)):
         problems += against_entry(contents, entry)
+        cycles = entry["build"].get(CYCLES)
     return {
         "folder": printable(str(contents.folder)),
         "min_runtime": runtime_of(contents.build_id) if contents.binaries else None,
         "binaries": [_binary(path, binary) for path, binary in contents.binaries.items()],
+        CYCLES: cycles if _is_estimate(cycles) else None,
         "problems": list(map(printable, problems)),
     }
+
+
+def _is_estimate(cycles: object) -> bool:
+    """The manifest's format leaves a chip's `build` open."""
+    rule = load_schema("schemas/inspect.schema.json")["$defs"]["cycles"]["items"]
+    return isinstance(cycles, list) and all(
+        isinstance(prompt, dict)
+        and prompt.keys() == set(rule["required"])
+        and all(type(value) is int and 0 <= value < 2**63 for value in prompt.values())
+        for prompt in cycles
+    )
 
 
 def _binary(path: str, binary: BinaryInfo) -> Report:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from pipeline.inspect.report import Report
+from pipeline.inspect.report import CYCLES, Report
 from pipeline.wording import format_size, printable
 
 MANIFESTS = {
@@ -44,7 +44,16 @@ def _chip(chip: Report, compared: str) -> Iterator[str]:
         names = ", ".join(graph["name"] for graph in first["graphs"]) + (" and the like" if others else "")
         yield f"  {first['path']}{span}: {_size(group)}, graphs {names}"
         yield f"    {_settings([graph for binary in group for graph in binary['graphs']])}"
+    yield from _cycles(chip[CYCLES]) if chip[CYCLES] else ()
     yield from _problems(chip) or [f"  The binaries agree with {compared}."]
+
+
+def _cycles(prompts: list[Report]) -> Iterator[str]:
+    yield "  estimated cycles of the NPU, which compare packs and are not a speed:"
+    for prompt in prompts:
+        tokens, read = prompt["tokens"], prompt["tokens_on_npu"]
+        rest = f" for the first {read:,}, which fill the history" if read < tokens else ""
+        yield f"    a prompt of {tokens:,} tokens: {prompt['cycles'] / 1e6:,.1f} million{rest}"
 
 
 def _binary(binary: Report) -> Iterator[str]:

@@ -15,11 +15,12 @@ from pipeline.files.documents import parse_json
 from pipeline.graph.decoder import Balance
 from pipeline.graph.ir import Array
 from pipeline.layouts.decoder import DecoderPart
-from pipeline.schemes.int16.ranges import LARGEST_LEVEL, range_at, results
+from pipeline.schemes.int16.outliers import projected, slices_of
+from pipeline.schemes.int16.ranges import LARGEST_LEVEL, range_at
 from pipeline.schemes.int16.scheme import IntegerScheme
 from pipeline.spec import PackSpec, Part
 
-# What was measured for one part: the `levels` of its results, and a layer's balance.
+# What was measured for one part: the `levels` of its results, its `outliers`, and a layer's balance.
 Measured = dict[str, Any]
 
 
@@ -32,7 +33,7 @@ def calibrated_spec(spec: PackSpec, content: bytes, shown_as: str) -> PackSpec:
     document = parse_json(content, shown_as)
     try:
         parts = [calibrated_part(*pair) for pair in zip(spec.parts, document["parts"], strict=True)]
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise BadInput(
             f"{shown_as} is not a calibration of these graphs ({error!s:.200}). Build the pack again, or "
             "use the npupack that built it."
@@ -43,7 +44,8 @@ def calibrated_spec(spec: PackSpec, content: bytes, shown_as: str) -> PackSpec:
 def calibrated_part(part: Part, measured: Measured) -> Part:
     """What `measured` lacks stays as it is."""
     assert isinstance(part.scheme, IntegerScheme)
-    scheme = replace(part.scheme, levels=tuple(measured.get("levels", ())))
+    outliers = tuple((int(place), tuple(map(int, own))) for place, own in measured.get("outliers", ()))
+    scheme = replace(part.scheme, levels=tuple(measured.get("levels", ())), outliers=outliers)
     if isinstance(part, DecoderPart) and (old := part.piece.balance) and "keys" in measured:
         keys, values = (range_at(_levels(measured.get(name, 0))) for name in ("keys", "values"))
         arrays = (
@@ -51,9 +53,9 @@ def calibrated_part(part: Part, measured: Measured) -> Part:
             for x in (np.tile(keys, 2), values, np.array(measured["shift"], float))
         )
         part = replace(part, piece=replace(part.piece, balance=Balance(*arrays)))
+    if outliers and not all(slices_of(graph := part.describe()[0], projected(graph)[n]) for n, _ in outliers):
+        raise ValueError(f"{part.label} has no such outliers")
     _levels([level or 0 for level in scheme.levels] or 0)
-    if scheme.levels and len(scheme.levels) != len(results(part.describe()[0])):
-        raise ValueError(f"{part.label} has other ops")
     return replace(part, scheme=scheme)
 
 

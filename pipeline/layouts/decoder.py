@@ -26,6 +26,7 @@ from pipeline.spec import CpuModel, GraphSpec, Layout, PackSpec, Part
 # A host that sets "hidden_states": true reads every layer's new K and V from the driver's output of this
 # name.
 KEYS_AND_VALUES = "hidden_states"
+ABRIDGED_HEAD = 16384
 FIXED_SHAPES = (
     "The decoder's layers are rewritten as fixed-shape graphs with a fixed history length, and compiled "
     "into QNN context binaries for one chip at a time."
@@ -49,6 +50,15 @@ class DecoderPart(Part):
 
     def rows_for(self, tokens: int) -> int:
         return 1 if self.piece.role == Role.HEAD else tokens
+
+    def abridged(self) -> tuple[Part, float]:
+        """lm_head is many slices that are all alike."""
+        arch = self.piece.arch
+        if self.piece.role != Role.HEAD or arch.vocabulary <= ABRIDGED_HEAD:
+            return self, 1
+        linears = {names.HEAD: self.piece.linears[names.HEAD].first_rows(ABRIDGED_HEAD)}
+        piece = replace(self.piece, arch=replace(arch, vocabulary=ABRIDGED_HEAD), linears=linears)
+        return replace(self, piece=piece), arch.vocabulary / ABRIDGED_HEAD
 
     def describe(self) -> list[Graph]:
         decoder = IntegerDecoder if self.piece.balance else Decoder
@@ -111,7 +121,7 @@ class DecoderLayout(Layout):
         self, cpu: CpuModel, settings: Settings, scheme: Scheme, shipped: Driver | None = None
     ) -> PackSpec:
         model = read_model(cpu.folder)
-        layers = model.arch.layers
+        layers, settings = model.arch.layers, settings.for_width(model.arch.hidden)
         roles = [Role.LAYER] * (layers - 1) + (
             [Role.LAYER, Role.HEAD] if self.replies else [Role.KEYS_AND_VALUES]
         )

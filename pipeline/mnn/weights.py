@@ -125,6 +125,10 @@ class Matrix:
             stop = min(start + step, self.rows)
             yield slice(start, stop), self.decode(start, stop)
 
+    def first_rows(self, count: int) -> "Matrix":
+        alpha = self.alpha and replace(self.alpha, size=self.alpha.size // self.rows * count)
+        return replace(self, rows=count, alpha=alpha, bias=None if self.bias is None else self.bias[:count])
+
     def dense(self) -> Array:
         """The whole matrix in float32."""
         result = np.empty((self.rows, self.columns), np.float32)

@@ -1,7 +1,7 @@
 """What every scheme does: it stores the weights, and may give any other tensor a type and an encoding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,6 +44,11 @@ class Scheme(ABC):
 
     # Whether a build first measures the model's ranges on a text.
     calibrates = False
+
+    @property
+    def form(self) -> Hashable:
+        """What it does to one part's ops and not to another's."""
+        return None
 
     @property
     def state_bytes(self) -> int:

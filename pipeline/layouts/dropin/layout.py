@@ -126,6 +126,12 @@ class DropinLayout(Layout):
             plugins.append(replace(node, name=f"npu_part{part.index}"))
         return write_driver(spec.model.cut, spec.settings.chunks, plugins)
 
+    def chunks(self, spec: PackSpec, tokens: int) -> list[tuple[int, int]]:
+        """All of one size: a smaller one is used only for a prompt that fits it whole."""
+        sizes = spec.settings.chunks
+        rows = min((size for size in sizes if size >= tokens), default=sizes[0])
+        return [(min(rows, tokens - first), rows) for first in range(0, tokens, rows)]
+
     def drive(self, spec: PackSpec, driver: Driver, calls: list[Call], run_plugin: RunPlugin) -> list[Feeds]:
         """Attention needs a prompt whole, so calls that follow one another are joined, and answered as
         one.

@@ -8,16 +8,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipeline.errors import BadInput
 from pipeline.graph import interface
 from pipeline.graph.ir import MOVES, Graph, Op, PerAxis, PerTensor, Tensor
+from pipeline.schemes.int16.outliers import PROJECTION
 from pipeline.schemes.int16.ranges import WIDE_MARGIN, Levels, families, range_at, results
 
-PROJECTION, ADD = "FullyConnected", "ElementWiseAdd"
+ADD = "ElementWiseAdd"
 FOLLOWERS = ("ElementWiseMultiply", "MatMul", "RmsNorm", "Sigmoid", "Softmax")
 # The one encoding that QNN allows for what Sigmoid and Softmax give.
 SHARE = PerTensor(2.0**-16)
 # A masked score is the lowest of its range. That must lie this far below any score, for Softmax to ignore it.
 MASK_DEPTH = 40.0
+# From this many scores in a row on, it takes fewer cycles to mask them inside Softmax than to add the mask.
+FUSED_WIDTH = 1024
 TABLES = (interface.COS, interface.SIN, interface.COS_LESS_ONE)
 
 
@@ -29,7 +33,22 @@ def symmetric(reach: float, dtype: str = "uint16") -> PerTensor:
 
 def in_integers(graph: Graph, levels: Levels) -> Graph:
     """The graph's weights must be stored already. Its float32 inputs and outputs stay as they are."""
+    if len(levels) != len(results(graph)):
+        raise BadInput(
+            f"The pack's calibration is of other ops than {graph.name} has. Build the pack again, or use the "
+            "npupack that built it."
+        )
     return _Lowering(graph, levels).run()
+
+
+def used_levels(graph: Graph, levels: Levels) -> Levels:
+    """Without those of results that stay in float16 all the same, such as the residual stream."""
+    family, lowering = families(graph), _Lowering(graph, levels)
+    lowering.run()
+    used = {family.get(name) for name in lowering.codes}
+    return tuple(
+        level if family[t.name] in used else None for t, level in zip(results(graph), levels, strict=True)
+    )
 
 
 class _Lowering:
@@ -51,7 +70,12 @@ class _Lowering:
             self.reach[name] = max(self.reach[name], self.reach[name] / WIDE_MARGIN + MASK_DEPTH)
         # Adding it takes the highest score to the lowest.
         depth = 2 * max((self.reach.get(name, 0) for name in scores), default=0)
-        self.mask = PerTensor(float(np.float32(depth / 65535)), -65535)
+        self.fused = any(
+            self._masks_scores(op) and op.outputs[0].shape[-1] >= FUSED_WIDTH for op in graph.ops
+        )
+        self.mask = (
+            PerTensor(1.0, -255) if self.fused else PerTensor(float(np.float32(depth / 65535)), -65535)
+        )
         self.floats = {t.name: t for t in graph.inputs if self.family[t.name] not in self.narrow}
         self.codes = {t.name: self._encoded(t) for t in graph.inputs if self.family[t.name] in self.narrow}
 
@@ -95,6 +119,8 @@ class _Lowering:
             self._emit("Convert" if integer[0] else "Quantize", [source], self._encoded(result), self.codes)
         elif op.kind in MOVES and all(integer):
             self._move(op, "")
+        elif self._masks_scores(op) and integer[0] and self.fused:
+            self._select(op)
         elif self._masks_scores(op) and integer[0]:
             self._compute(op, self.codes[first.name].encoding)
         elif op.kind in ("Sigmoid", "Softmax") and integer[0]:
@@ -117,6 +143,29 @@ class _Lowering:
         result = replace(op.outputs[0], dtype="uint16", encoding=encoding)
         self.ops.append(replace(op, inputs=tuple(map(self._as_codes, op.inputs)), outputs=(result,)))
         self.codes[result.name] = result
+
+    def _select(self, op: Op) -> None:
+        """A masked score becomes its row's lowest less 20, in the very ops that the compiler fuses into
+        Softmax.
+        """
+        scores, mask = map(self._as_codes, op.inputs)
+        visible = f"{mask.name}_visible"
+        if visible not in self.codes:
+            zero = Tensor("mask_zero", (1,), mask.dtype, np.array([255], mask.dtype), mask.encoding)
+            self._emit("ElementWiseEqual", [mask, zero], Tensor(visible, mask.shape, "bool"), self.codes)
+        least = replace(scores, name=f"{scores.name}_least", shape=(*scores.shape[:-1], 1))
+        floor, last = replace(least, name=f"{scores.name}_floor"), (len(scores.shape) - 1,)
+        depth = Tensor("mask_depth", (1,), "uint16", np.zeros(1, np.uint16), PerTensor(20 / 65535, -65535))
+        self.ops += [
+            Op("ReduceMin", (scores,), (least,), {"axes": last, "keep_dims": True}),
+            Op(ADD, (least, depth), (floor,)),
+        ]
+        self._emit(
+            "ElementWiseSelect",
+            [self.codes[visible], scores, floor],
+            replace(scores, name=op.outputs[0].name),
+            self.codes,
+        )
 
     def _project(self, op: Op) -> bool:
         """A bias is counted in steps of the products that it is added to. False if it has too many."""
@@ -147,7 +196,7 @@ class _Lowering:
 
     def _encoded(self, tensor: Tensor) -> Tensor:
         if tensor.name in self.masks:
-            return replace(tensor, dtype="uint16", encoding=self.mask)
+            return replace(tensor, dtype="uint8" if self.fused else "uint16", encoding=self.mask)
         dtype = "uint8" if self.family[tensor.name] in self.narrow else "uint16"
         return replace(tensor, dtype=dtype, encoding=symmetric(self.reach[self.family[tensor.name]], dtype))
 

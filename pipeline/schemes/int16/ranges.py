@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.graph.ir import MOVES, Array, Graph, Tensor
+from pipeline.schemes.int16.outliers import CHANNELS, PROJECTION, Outliers, projected, slices_of
 
 LEVELS_PER_OCTAVE = 4
 LARGEST_LEVEL = 24 * LEVELS_PER_OCTAVE
@@ -61,14 +62,15 @@ class Measurements:
     """The magnitudes of a part's results, over any number of runs of its graphs."""
 
     def __init__(self) -> None:
-        self.peaks: dict[int, float] = defaultdict(float)
+        # The largest magnitude of each channel. A tensor of attention counts as one channel.
+        self.peaks: dict[int, Array] = defaultdict(lambda: np.zeros(1))
         self.typical: dict[int, list[float]] = defaultdict(list)
 
     def add(self, place: int, values: Any) -> None:
         """One run's values of the result at this place, as a torch tensor."""
         sizes = values.abs()
-        peak = float(sizes.max())
-        self.peaks[place] = max(self.peaks[place], math.inf if math.isnan(peak) else peak)
+        peaks = sizes.amax(0) if sizes.ndim == 2 else sizes.max()
+        self.peaks[place] = np.maximum(self.peaks[place], np.nan_to_num(peaks.numpy(), nan=np.inf))
         self.typical[place].append(float(sizes.mean(-1).median()))
 
     def levels(self, graph: Graph) -> Levels:
@@ -80,8 +82,21 @@ class Measurements:
         chosen = {name: self._level(own, narrow=name in narrow) for name, own in places.items()}
         return tuple(chosen[family[tensor.name]] for tensor in computed)
 
+    def outliers(self, graph: Graph) -> Outliers:
+        """The largest channels of each tensor that keeps a projection in float16, where they can be set
+        apart.
+        """
+        places, levels, found = {t: place for place, t in enumerate(results(graph))}, self.levels(graph), []
+        for number, tensor in enumerate(projected(graph)):
+            slices = slices_of(graph, tensor)
+            after = [op.outputs[0] for op in graph.ops if op.kind == PROJECTION and op.inputs[0] is tensor]
+            if slices and any(levels[places[each]] is None for each in (*slices, *after)):
+                peaks = np.concatenate([self.peaks[places[piece]] for piece in slices])
+                found.append((number, tuple(sorted(np.argsort(-peaks, kind="stable")[:CHANNELS].tolist()))))
+        return tuple(found)
+
     def _level(self, places: Iterable[int], *, narrow: bool) -> int | None:
-        peak = max(self.peaks[place] for place in places)
+        peak = max(float(self.peaks[place].max()) for place in places)
         if narrow:
             return int(level_of(peak * NARROW_MARGIN))
         typical = np.mean([self.typical[place] for place in places])
