@@ -21,7 +21,8 @@ whose hashes are in the pack's MANIFEST.json. To fetch and verify the pack for a
 npupack pull {repo} --chip CHIP --source DOWNLOAD_FOLDER
 ```
 
-Where several packs fit, choose with `--layout` and `--scheme`.
+Where several packs fit, choose with `--layout` and `--scheme`. A pack that has a `cpu/` folder
+brings its own MNN model, and needs no `--source`.
 """
 LAYOUTS = {
     "standalone": "An app opens `config_qnn.json`. The NPU writes the reply too, and the history limits "
@@ -49,7 +50,10 @@ def changes(manifest: Manifest) -> list[str]:
         origin = "a GGUF file" if build.get("source_format") == "gguf" else "the checkpoint"
         lines.append(f"cpu/: {origin} converted to an MNN model{_details(build.get('quantization'))}.")
     for chip, entry in sorted(manifest["chips"].items()):
-        lines.append(f"{chip}/: compiled for {entry['soc']}{_details(entry['build'].get('settings'))}.")
+        settings = entry["build"].get("settings")
+        if isinstance(settings, dict) and history_of(entry) is None:
+            settings = {key: value for key, value in settings.items() if key != "history"}
+        lines.append(f"{chip}/: compiled for {entry['soc']}{_details(settings)}.")
     return lines
 
 
