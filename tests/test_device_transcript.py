@@ -5,7 +5,7 @@ import random
 import pytest
 
 from pipeline.device.report import agreement
-from pipeline.device.transcript import NO_NPU, Run, logged_faults, parse_run
+from pipeline.device.transcript import NO_NPU, Transcript, logged_faults, parse_run
 from tests.standins.adb import summary
 
 HEAD = "config path is m/config.json\nPrepare for tuning opt End\nprompt file is /a b/prompt.txt\n"
@@ -18,13 +18,16 @@ def test_any_reply_and_its_figures_are_read_back_even_when_the_reply_imitates_th
         reply = "".join(rng.choices(PIECES, k=rng.randrange(8)))
         figures = rng.randint(1, 9999), rng.randint(1, 99), rng.randint(1, 10**7) / 100
         output = HEAD + reply + summary(*figures)
-        assert parse_run(output) == Run(reply, *figures)
+        assert parse_run(output) == Transcript(reply, *figures)
         assert logged_faults(output) == []
 
 
 def test_output_cut_off_anywhere_gives_the_true_run_or_none():
     output = HEAD + "hello" + summary(937, 10, 1234.56)
-    assert {parse_run(output[:end]) for end in range(len(output))} == {None, Run("hello", 937, 10, 1234.56)}
+    assert {parse_run(output[:end]) for end in range(len(output))} == {
+        None,
+        Transcript("hello", 937, 10, 1234.56),
+    }
 
 
 @pytest.mark.parametrize(

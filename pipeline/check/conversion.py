@@ -10,7 +10,7 @@ import torch
 from pipeline.check.measures import kl_divergence, relative_error, require_alive, rounded, top1_agreement
 from pipeline.check.reference import Reference
 from pipeline.errors import CheckFailed, CouldNotFinish
-from pipeline.graph.algebra import project
+from pipeline.graph.interpreter import project
 from pipeline.graph.ir import Array
 from pipeline.jobs.workers import Crashed, Workers, time_limit
 from pipeline.mnn.configs import NeedsDropin, unsupported

@@ -43,7 +43,7 @@ def _write_passage(tokenizer: ChatTokenizer, count: int, chat: int) -> Passage:
 
 
 @dataclass(frozen=True)
-class Step:
+class PassageStep:
     """`count` tokens from the passage's token `first`, at `position` and on, in a chunk of `rows`."""
 
     first: int
@@ -56,19 +56,19 @@ class Step:
         return slice(self.first, self.first + self.count)
 
 
-def plan_steps(settings: Settings) -> list[Step]:
+def plan_steps(settings: Settings) -> list[PassageStep]:
     """About 512 tokens in the largest chunks, and a chunk of each size in each tier, after a history.
 
     The chat stands at the start. Then the positions jump, and the last chunks end on the history's last
     slot, so that the run meets the largest positions and distances without the cost of filling the history.
     """
-    (largest, *others), steps = settings.chunks, list[Step]()
+    (largest, *others), steps = settings.chunks, list[PassageStep]()
 
     def add(rows: int, count: int | None = None, position: int = 0) -> None:
         first, end = (
             (steps[-1].first + steps[-1].count, steps[-1].position + steps[-1].count) if steps else (0, 0)
         )
-        steps.append(Step(first, count or rows, rows, max(end, position)))
+        steps.append(PassageStep(first, count or rows, rows, max(end, position)))
 
     def end() -> int:
         return steps[-1].position + steps[-1].count
@@ -96,12 +96,12 @@ def plan_steps(settings: Settings) -> list[Step]:
     return steps
 
 
-def positions_of(steps: list[Step]) -> Array:
+def positions_of(steps: list[PassageStep]) -> Array:
     """Each token's position."""
     return np.concatenate([np.arange(step.position, step.position + step.count) for step in steps])
 
 
-def unbroken(steps: list[Step]) -> int:
+def unbroken(steps: list[PassageStep]) -> int:
     """How many tokens come before the first jump."""
     return sum(step.count for step in takewhile(lambda step: step.first == step.position, steps))
 

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AutoConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from pipeline import architecture as names
-from pipeline.graph.algebra import project
+from pipeline.graph.interpreter import project
 from pipeline.graph.ir import Array
 from pipeline.mnn.model import Model
 from pipeline.mnn.weights import Matrix

@@ -1,1 +1,1 @@
-"""The command line: one thin module per command, importing its work only when it runs."""
+"""The command line: verbs and their wording. Each imports its work only when it runs."""

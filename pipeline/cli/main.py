@@ -10,17 +10,20 @@ from pipeline import __version__
 from pipeline.cli.output import PRINTED, outlive_readers, print_json
 from pipeline.errors import BadInput, CouldNotFinish, NpupackError, suggest
 
-COMMANDS = (
-    "list", "new", "build", "check", "device", "header", "inspect", "manifest", "dequantize", "export",
-    "publish", "audit", "pull", "diff", "log", "promote", "rollback", "unpublish", "cache",
-)  # fmt: skip
+MODULES = {
+    "recipes": ("list", "new"),
+    "building": ("build", "dequantize", "export", "cache"),
+    "packs": ("check", "device", "header", "inspect", "manifest"),
+    "releases": ("publish", "audit", "pull", "diff", "log", "promote", "rollback", "unpublish"),
+}
+COMMANDS = {name: module for module, names in MODULES.items() for name in names}
 INTERRUPTED = 130
 KINDS = {1: "fault", 2: "bad-input", 3: "could-not-finish", INTERRUPTED: "interrupted"}
 WANTS_JSON = "npupack.wants_json"
 
 
 class Commands(click.Group):
-    """Each command is the `command` of the module of its name."""
+    """Only the module of the command that runs is imported."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -28,7 +31,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:
             raise click.UsageError(f"No such command {cmd_name!r}. {suggest(cmd_name, COMMANDS)}", ctx)
-        return importlib.import_module(f"pipeline.cli.{cmd_name}").command
+        return getattr(importlib.import_module(f"pipeline.cli.{COMMANDS[cmd_name]}"), f"{cmd_name}_command")
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         outlive_readers()

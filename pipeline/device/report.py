@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from itertools import takewhile
 from typing import Any
 
-from pipeline.device.transcript import Run
+from pipeline.device.transcript import Transcript
 
 
 def agreement(first: str, second: str) -> float:
@@ -27,8 +27,8 @@ class Report:
     pushed: list[str]
     unchanged: int
     min_agreement: float
-    cpu: Run
-    npu: Run | None
+    cpu: Transcript
+    npu: Transcript | None
     failure: str | None
     self_test: str | None
     self_test_error: float | None

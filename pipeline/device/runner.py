@@ -4,9 +4,8 @@ import os
 import shlex
 from pathlib import Path
 
-from pipeline.device.adb import Phone
-from pipeline.device.sync import HOME, Upload
-from pipeline.device.transcript import NO_NPU, SELF_TEST_FAILED, Run, logged_faults, parse_run
+from pipeline.device.adb import HOME, Phone, Upload
+from pipeline.device.transcript import NO_NPU, SELF_TEST_FAILED, Transcript, logged_faults, parse_run
 from pipeline.errors import BadInput
 from pipeline.files.hashing import sha256_files
 from pipeline.wording import printable
@@ -57,7 +56,7 @@ def _qnn_libraries(folder: Path, chip: str) -> dict[str, Path]:
     return paths
 
 
-def run_program(phone: Phone, command: list[str], timeout: float) -> tuple[Run, str]:
+def run_program(phone: Phone, command: list[str], timeout: float) -> tuple[Transcript, str]:
     """Run one of the two programs, whose paths are on the phone. Returns its run, and all that it printed."""
     program = command[0]
     outcome = phone.terminal(

@@ -29,7 +29,7 @@ SELF_TEST_FAILED = "npupack: The self-test failed"
 
 
 @dataclass(frozen=True)
-class Run:
+class Transcript:
     """One prompt and its reply."""
 
     reply: str
@@ -49,7 +49,7 @@ def self_test_error(output: str) -> float | None:
     return float(found[1]) if found else None
 
 
-def parse_run(output: str) -> Run | None:
+def parse_run(output: str) -> Transcript | None:
     """The run, or None unless the output has a whole summary of a prompt that was really read."""
     if not (found := REPLY.search(output)):
         return None
@@ -61,5 +61,5 @@ def parse_run(output: str) -> Run | None:
     )
     if not figures:
         return None
-    run = Run(reply, int(figures[1]), int(figures[2]), float(figures[3]))
+    run = Transcript(reply, int(figures[1]), int(figures[2]), float(figures[3]))
     return run if run.prompt_tokens and run.reply_tokens and run.prefill_tokens_per_second > 0 else None

@@ -6,15 +6,12 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.device.adb import Phone, connect
-from pipeline.device.configs import CPU_CONFIG, NPU_CONFIG, trial_configs
-from pipeline.device.model import model_files
+from pipeline.device.adb import HOME, Phone, Upload, connect, sync
+from pipeline.device.model import CPU_CONFIG, NPU_CONFIG, choose_folder, model_files, trial_configs
 from pipeline.device.prompt import SHORTEST, passage_words, read_prompt, recall_prompt
 from pipeline.device.report import Report
 from pipeline.device.runner import OUR_PROGRAM, PROGRAM, RUNNER_FOLDER, RunFailed, run_program, runner_files
-from pipeline.device.soc import choose_folder
-from pipeline.device.sync import HOME, Upload, sync
-from pipeline.device.transcript import NO_NPU, SELF_TEST_FAILED, Run, self_test_error
+from pipeline.device.transcript import NO_NPU, SELF_TEST_FAILED, Transcript, self_test_error
 from pipeline.errors import BadInput, CouldNotFinish
 from pipeline.files.documents import dump_json
 from pipeline.files.hashing import sha256_file
@@ -115,7 +112,7 @@ def _history(entry: ChipEntry) -> int | None:
 def _run_cpu(
     phone: Phone, folder: str, text: str | None, history: int | None, options: Options,
     say: Callable[[str], None],
-) -> Run:  # fmt: skip
+) -> Transcript:  # fmt: skip
     """Leaves a prompt that fits the history on the phone. Only the runner can count its tokens."""
     words = passage_words()[:history]
     command = [PROGRAM, f"{folder}/{CPU_CONFIG}", PROMPT, str(options.tokens)]

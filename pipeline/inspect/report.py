@@ -107,5 +107,9 @@ def _binary(path: str, binary: BinaryInfo) -> Report:
         "build_id": binary.build_id,
         "min_runtime": runtime_of(binary.build_id),
         "size": binary.size,
-        "graphs": [asdict(graph) for graph in binary.graphs],
+        "graphs": [asdict(graph, dict_factory=_with_encoding_only_of_integers) for graph in binary.graphs],
     }
+
+
+def _with_encoding_only_of_integers(pairs: list[tuple[str, Any]]) -> Report:
+    return {key: value for key, value in pairs if key != "encoding" or value}

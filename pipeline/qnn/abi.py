@@ -123,7 +123,7 @@ class TensorFields(Structure):
     )
 
 
-class Tensor(Structure):
+class TensorStruct(Structure):
     _fields_ = (("version", c_uint32), ("v1", TensorFields))
 
 
@@ -136,7 +136,7 @@ class Scalar(Structure):
 
 
 class ParamValue(Union):
-    _fields_ = (("scalar", Scalar), ("tensor", Tensor))
+    _fields_ = (("scalar", Scalar), ("tensor", TensorStruct))
 
 
 class Param(Structure):
@@ -152,9 +152,9 @@ class OpConfig(Structure):
         ("param_count", c_uint32),
         ("params", POINTER(Param)),
         ("input_count", c_uint32),
-        ("inputs", POINTER(Tensor)),
+        ("inputs", POINTER(TensorStruct)),
         ("output_count", c_uint32),
-        ("outputs", POINTER(Tensor)),
+        ("outputs", POINTER(TensorStruct)),
     )
 
 
@@ -193,11 +193,11 @@ class GraphInfoFields(Structure):
     _fields_ = (
         ("name", c_char_p),
         ("input_count", c_uint32),
-        ("inputs", POINTER(Tensor)),
+        ("inputs", POINTER(TensorStruct)),
         ("output_count", c_uint32),
-        ("outputs", POINTER(Tensor)),
+        ("outputs", POINTER(TensorStruct)),
         ("updateable_count", c_uint32),
-        ("updateable", POINTER(Tensor)),
+        ("updateable", POINTER(TensorStruct)),
         ("blob_size", c_uint32),
         ("blob", POINTER(HtpGraphBlobs)),
         ("first_op", c_uint32),
@@ -205,7 +205,7 @@ class GraphInfoFields(Structure):
     )
 
 
-class GraphInfo(Structure):
+class GraphInfoStruct(Structure):
     _fields_ = (("version", c_uint32), ("info", GraphInfoFields))
 
 
@@ -219,9 +219,9 @@ class BinaryInfoV3(Structure):
         ("blob_version", Version),
         ("blob_size", c_uint64),
         ("tensor_count", c_uint32),
-        ("tensors", POINTER(Tensor)),
+        ("tensors", POINTER(TensorStruct)),
         ("graph_count", c_uint32),
-        ("graphs", POINTER(GraphInfo)),
+        ("graphs", POINTER(GraphInfoStruct)),
         ("platform", c_void_p),
         ("metadata_size", c_uint32),
         ("metadata", POINTER(HtpContextBlob)),
@@ -229,5 +229,5 @@ class BinaryInfoV3(Structure):
     )
 
 
-class BinaryInfo(Structure):
+class BinaryInfoStruct(Structure):
     _fields_ = (("version", c_uint32), ("v3", BinaryInfoV3))

@@ -13,7 +13,7 @@ from pipeline.qnn.library import Library
 SCALE_OFFSET = np.dtype([("scale", "<f4"), ("offset", "<i4")])
 
 
-def attach(tensor: abi.Tensor, values: Array) -> None:
+def attach(tensor: abi.TensorStruct, values: Array) -> None:
     """Point a tensor at contiguous memory, which the caller keeps alive."""
     tensor.v1.data, tensor.v1.data_size = values.ctypes.data, values.nbytes
 
@@ -24,17 +24,17 @@ class Emitter:
     def __init__(self, library: Library, handle: c_void_p, graph: Graph) -> None:
         self.handle = handle
         self._library = library
-        self._tensors: dict[str, abi.Tensor] = {}
+        self._tensors: dict[str, abi.TensorStruct] = {}
         self._memory: list[Any] = [graph]
         self.inputs = [self._declare(tensor, abi.INPUT) for tensor in graph.inputs]
         self.outputs = [self._declare(tensor, abi.OUTPUT) for tensor in graph.outputs]
         for op in graph.ops:
             self._add(op)
 
-    def _declare(self, tensor: Tensor, role: int = abi.INNER) -> abi.Tensor:
+    def _declare(self, tensor: Tensor, role: int = abi.INNER) -> abi.TensorStruct:
         if tensor.name in self._tensors:
             return self._tensors[tensor.name]
-        declared = abi.Tensor(version=1)
+        declared = abi.TensorStruct(version=1)
         fields = declared.v1
         fields.name = tensor.name.encode()
         fields.role = role if tensor.data is None else abi.CONSTANT
@@ -89,7 +89,7 @@ class Emitter:
         inputs, outputs = ([self._declare(tensor) for tensor in side] for side in (op.inputs, op.outputs))
         config = abi.OpConfig(1, name.encode(), b"qti.aisw", op.kind.encode())
         config.param_count, config.params = len(params), (abi.Param * len(params))(*params)
-        config.input_count, config.inputs = len(inputs), (abi.Tensor * len(inputs))(*inputs)
-        config.output_count, config.outputs = len(outputs), (abi.Tensor * len(outputs))(*outputs)
+        config.input_count, config.inputs = len(inputs), (abi.TensorStruct * len(inputs))(*inputs)
+        config.output_count, config.outputs = len(outputs), (abi.TensorStruct * len(outputs))(*outputs)
         self._memory.append(config)
         self._library.call("graphAddNode", self.handle, config, about=name)

@@ -29,7 +29,7 @@ class Context:
         soc = (f"<I{backend.api.soc_model_offset - 4}xI", soc_option, target.chip.soc_model)
         self.device = backend.create("deviceCreate", backend.log, backend.options(soc))
         self.handle = c_void_p()
-        self._graphs: dict[str, tuple[c_void_p, list[abi.Tensor], list[abi.Tensor]]] = {}
+        self._graphs: dict[str, tuple[c_void_p, list[abi.TensorStruct], list[abi.TensorStruct]]] = {}
         self._memory: list[Any] = []
 
     def create(self) -> None:
@@ -93,7 +93,7 @@ class Context:
     def run(self, graph: str, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Emulate one graph. Each feed has its tensor's type and size: nothing is converted."""
         handle, inputs, outputs = self._graphs[graph]
-        bound_inputs, bound_outputs = ((abi.Tensor * len(side))(*side) for side in (inputs, outputs))
+        bound_inputs, bound_outputs = ((abi.TensorStruct * len(side))(*side) for side in (inputs, outputs))
         held, results = [], {}
         for tensor in bound_inputs:
             wanted = describe_tensor(tensor)

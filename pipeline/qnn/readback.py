@@ -71,7 +71,7 @@ class OpenBinary:
         return c_uint64(self.content.size)
 
     @property
-    def graphs(self) -> list[abi.GraphInfo]:
+    def graphs(self) -> list[abi.GraphInfoStruct]:
         return self.info.graphs[: self.info.graph_count]
 
 
@@ -88,7 +88,7 @@ def open_binary(libraries: Path, path: Path) -> OpenBinary:
     if size == 0 or is_lfs_pointer(path):
         raise unreadable(path, "it is a Git LFS pointer" if size else "it is empty")
     content = np.memmap(path, np.uint8, "c")
-    system, found = Library(libraries / SYSTEM), POINTER(abi.BinaryInfo)()
+    system, found = Library(libraries / SYSTEM), POINTER(abi.BinaryInfoStruct)()
     try:
         reader = system.create("systemContextCreate")
         system.call(
@@ -110,7 +110,7 @@ def open_binary(libraries: Path, path: Path) -> OpenBinary:
     return opened
 
 
-def describe_tensor(tensor: abi.Tensor) -> TensorInfo:
+def describe_tensor(tensor: abi.TensorStruct) -> TensorInfo:
     """A tensor's name, type and shape."""
     fields = tensor.v1
     dtype = TYPE_NAMES.get(fields.dtype, hex(fields.dtype))

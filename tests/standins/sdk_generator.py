@@ -80,7 +80,7 @@ def read_config(path):
 
 
 def compile_dlc(context, system, dlc, settings_of):
-    backend, graphs, count = context.backend, POINTER(abi.GraphInfo)(), c_uint32()
+    backend, graphs, count = context.backend, POINTER(abi.GraphInfoStruct)(), c_uint32()
     backend.places["graphSetConfig"] = 17
     handle = system.create("systemDlcCreateFromFile", None, os.fsencode(dlc))
     interface = interface_of(backend)
