@@ -10,6 +10,7 @@ import pytest
 from pipeline.jobs.workers import Workers
 from pipeline.pack.manifest import read_manifest
 from pipeline.qnn.compiler import embedded_libraries
+from pipeline.settings import SCHEMES
 from tests.cli import npupack
 from tests.models import QWEN3, UNSHARED, build
 from tests.standins.sdk import make_sdk
@@ -46,10 +47,12 @@ def test_its_sdk_builds_a_checked_pack_that_reads_back_as_each_chip(wheel, tmp_p
         assert socs == [{43}, {57}, {69}, {87}]
 
 
-def test_its_emulator_runs_our_binaries_and_its_own_alike(wheel, tmp_path):
-    ours = build(QWEN3, tmp_path / "ours", "--no-check", *UNSHARED)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_its_emulator_runs_our_binaries_and_its_own_alike(wheel, scheme, tmp_path):
+    options = ("--no-check", *UNSHARED, "--set", f"scheme={scheme}", "--set", "layout=handoff")
+    ours = build(QWEN3, tmp_path / "ours", *options)
     sdk = make_sdk(tmp_path / "sdk", libraries_of(wheel))
-    theirs = build(QWEN3, tmp_path / "theirs", "--no-check", *UNSHARED, "--sdk", sdk)
+    theirs = build(QWEN3, tmp_path / "theirs", *options, "--sdk", sdk)
     expected = outputs(ours, embedded_libraries())
     assert_alike(outputs(ours, libraries_of(wheel)), expected)
     assert_alike(outputs(theirs, libraries_of(wheel)), expected)

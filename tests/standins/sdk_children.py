@@ -13,14 +13,21 @@ from pipeline.qnn.htp import Context
 from pipeline.qnn.readback import read_binary
 
 
+def random_feed(tensor):
+    """The same for a tensor of one name. Integers lie about the middle of their range."""
+    values = np.random.default_rng(list(tensor.name.encode())).normal(size=tensor.shape)
+    if np.issubdtype(tensor.dtype, np.unsignedinteger):
+        values = (0.5 + values / 16) * np.iinfo(tensor.dtype).max
+    return values.astype(tensor.dtype)
+
+
 def emulate(libraries, binaries):
     """Every output of every graph, for seeded random inputs."""
     results = {}
     for binary in binaries:
         context = Context(libraries, Target(CHIPS["v75"], False)).load(binary)
         for graph in read_binary(libraries, binary).graphs:
-            random = np.random.default_rng(0)
-            feeds = {t.name: random.normal(size=t.shape).astype(t.dtype) for t in sorted(graph.inputs)}
+            feeds = {tensor.name: random_feed(tensor) for tensor in graph.inputs}
             results |= {(graph.name, name): value for name, value in context.run(graph.name, feeds).items()}
     return results
 
