@@ -134,6 +134,15 @@ def test_a_config_is_compared_with_a_graph_that_mnn_cannot_load(changes, tmp_pat
         read_download(config.parent)
 
 
+def test_an_older_vision_download_need_not_say_that_it_takes_three_rows_of_positions(tmp_path):
+    folder = copy_of(FIXTURES / "qwen35-v005-hybrid", tmp_path)
+    edit_json(folder / "llm_config.json", is_mrope=None, layer_nums=None)
+    assert read_download(folder).embedding.rows == 512
+    (folder / "visual.mnn.weight").write_bytes(b"cut short")
+    with pytest.raises(BadInput, match=r"visual\.mnn\.weight is truncated"):
+        read_download(folder)
+
+
 def test_a_stop_id_beyond_the_embedding_is_refused_in_a_download(tmp_path):
     tokenizer = copy_of(QWEN3, tmp_path) / "tokenizer.txt"
     kind, _, _, rest = tokenizer.read_bytes().split(b"\n", 3)

@@ -5,25 +5,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.architecture import FAMILIES
 from pipeline.errors import BadInput
 from pipeline.files.atomic import new_folder
+from pipeline.files.documents import read_json
 from pipeline.files.hashing import FileEntry
 from pipeline.files.paths import PASSAGE
 from pipeline.jobs.cache import Cache, Entry
 from pipeline.jobs.graph import Cost, Job
 from pipeline.jobs.machine import require_disk
 from pipeline.jobs.runner import Runner
-from pipeline.mnn.model import read_model
+from pipeline.mnn.configs import CONFIG, NeedsDropin
+from pipeline.mnn.model import Model, read_model
 from pipeline.mnn.tokenizer import tokenize_passage
 from pipeline.pack.manifest import CPU, CpuEntry
 from pipeline.recipe import parse_origin
 from pipeline.settings import STANDALONE, Quantization
 from pipeline.source.convert.checkpoint import write_checkpoint
 from pipeline.source.locate import Say, Source, locate
-from pipeline.source.selection import GGUF, MNN, SIDECAR, TRANSFORMERS
+from pipeline.source.selection import ADAPTER_CONFIG, GGUF, MNN, SIDECAR, TRANSFORMERS
+from pipeline.source.support import why_not_plain
 
-# Disk that a conversion needs, per byte of its source: all but a checkpoint pass through float32.
-CONVERSION_DISK = {TRANSFORMERS: 1.0}
+# Disk that a conversion needs, per byte of its source, for all but a checkpoint.
 THROUGH_FLOAT32 = 10.0
 
 
@@ -49,7 +52,7 @@ def convert_source(source: Source, quantization: Quantization, out: Path, work: 
     checkpoint.mkdir()
     shown_as = source.folder / source.names[0] if source.kind == GGUF else source.folder
     if source.kind == MNN:
-        write_checkpoint(read_model(source.folder), checkpoint)
+        write_checkpoint(_decoder_of(source.folder), checkpoint)
     elif source.kind == GGUF:
         from pipeline.source.convert.gguf import gguf_to_checkpoint
 
@@ -70,7 +73,24 @@ def convert_source(source: Source, quantization: Quantization, out: Path, work: 
 
 
 def conversion_disk(source: Source) -> float:
-    return sum(entry["size"] for entry in source.files) * CONVERSION_DISK.get(source.kind, THROUGH_FLOAT32)
+    size = sum(entry["size"] for entry in source.files)
+    if source.kind != TRANSFORMERS:
+        return size * THROUGH_FLOAT32
+    # Beside the result: a copy with the adapter merged in, and MNN's own copy in float32.
+    return size * (
+        1 + (ADAPTER_CONFIG in source.names) + 2 * bool(why_not_plain(read_json(source.folder / CONFIG)))
+    )
+
+
+def _decoder_of(download: Path) -> Model:
+    try:
+        return read_model(download)
+    except NeedsDropin:
+        raise BadInput(
+            f"{download} is not supported: only a download of a {', '.join(FAMILIES)} text model with "
+            "full attention "
+            "can become a checkpoint. `npupack build --set layout=dropin` takes it as it is."
+        ) from None
 
 
 def convert(source: Source, quantization: Quantization, runner: Runner, say: Say) -> Entry:
@@ -94,12 +114,12 @@ def as_download(source: Source, quantization: Quantization, runner: Runner, say:
 def dequantize(source_name: str, out: Path, say: Say) -> None:
     origin = parse_origin(source_name)
     with new_folder(out) as draft:
-        source = locate(origin, say, layout=STANDALONE)
+        source = locate(origin, say)
         if source.kind != MNN:
             raise BadInput(
                 f"{origin} is not an MNN download. `npupack export` and `npupack build` take it as it is."
             )
-        model = read_model(source.folder)
+        model = _decoder_of(source.folder)
         require_disk({out: 4 * (model.arch.weights + (0 if model.tied else model.arch.head_weights))})
         write_checkpoint(model, draft)
 

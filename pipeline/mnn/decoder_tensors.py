@@ -9,7 +9,7 @@ from pipeline import architecture as names
 from pipeline.graph.ir import Array
 from pipeline.mnn import schema
 from pipeline.mnn.flat import Table
-from pipeline.mnn.net import Net, Op, read_blob
+from pipeline.mnn.net import Net, NetOp, read_blob
 from pipeline.mnn.records import Records, Unsupported
 from pipeline.mnn.schema import OpType
 from pipeline.mnn.weights import Matrix
@@ -20,7 +20,7 @@ ROTARY_TABLE_ROWS = 2048
 KNOWN_UNARY = (schema.NEGATE, schema.SINE, schema.COSINE, schema.SIGMOID, schema.SILU)
 
 
-def linear_ops(net: Net) -> dict[str, tuple[Op, Table]]:
+def linear_ops(net: Net) -> dict[str, tuple[NetOp, Table]]:
     """Each linear's op and convolution, under its Transformers name."""
     found = {}
     for op in net.of_kind(OpType.CONVOLUTION, OpType.FUSED_LINEAR):
@@ -49,7 +49,7 @@ class DecoderTensors:
     epsilons: set[float] = field(default_factory=set)
     frequencies: Array = field(default_factory=lambda: np.empty(0))
     layers: int = 0
-    _used: set[Op] = field(default_factory=set)
+    _used: set[NetOp] = field(default_factory=set)
 
     def read(self) -> "DecoderTensors":
         self._refuse_other_ops()
@@ -91,7 +91,7 @@ class DecoderTensors:
         self.norms[name] = gamma if factor is None else factor.ravel().copy()
         self.epsilons.add(norm.scalar(1, "f"))
 
-    def _norm_before(self, name: str, linear: Op) -> None:
+    def _norm_before(self, name: str, linear: NetOp) -> None:
         if linear.kind == OpType.FUSED_LINEAR and linear.params.scalar(2, "?"):
             self._add_norm(name, linear.params.table(3))
             return
@@ -105,7 +105,7 @@ class DecoderTensors:
         self._used.add(op)
         self._add_norm(name, op.params, factor)
 
-    def _head_norms(self, layer: int, q: Op, k: Op) -> None:
+    def _head_norms(self, layer: int, q: NetOp, k: NetOp) -> None:
         # A fused op's outputs are Q, K and V in this order.
         sides = ((names.Q_NORM, q.outputs[0], 4), (names.K_NORM, k.outputs[1 if k is q else 0], 5))
         for name, tensor, rope_slot in sides:
@@ -116,7 +116,7 @@ class DecoderTensors:
                 elif op.kind == OpType.ROPE and op.params.table(rope_slot):
                     self._add_norm(names.in_layer(layer, name), op.params.table(rope_slot))
 
-    def _float_constants(self) -> list[Op]:
+    def _float_constants(self) -> list[NetOp]:
         constants = [op for op in self.net.of_kind(OpType.CONST) if self.net.consumers[int(op.outputs[0])]]
         return [op for op in constants if len(op.params.array(7, "<f4"))]
 

@@ -103,12 +103,14 @@ def _convolutions(net: Net) -> dict[str, Table]:
 def _require_fitting_configs(configs: Configs, net: Net, head: Matrix) -> None:
     """Each key that decides what MNN feeds to the graph, against the graph's own inputs."""
     inputs = {op.name: op.params for op in net.of_kind(OpType.INPUT)}
-    mask, positions = inputs["attention_mask"], inputs["position_ids"].array(0)
+    mask = inputs["attention_mask"]
     floats = BLOB_TYPES["float32"][0]
     masks = ["float"] if mask.scalar(1, default=floats) == floats else ["int"]
     masks += ["glm", "glm2"] * str(configs.get("model_type")).startswith("chatglm")
     layers = len(net.of_kind(OpType.ATTENTION, OpType.LINEAR_ATTENTION))
-    mixed, window = len(mask.array(0)) == 5, configs.get("sliding_window", 0)
+    mixed, window = len(mask.array(0)) == 5, configs.get("sliding_window") or 0
+    # The engine for vision models sees for itself that the graph takes three rows of positions.
+    mrope = bool(inputs["position_ids"].array(0)[0] == 3)
     # Linear attention shares the form of a windowed mask, and reads none of it.
     least = mixed and not net.of_kind(OpType.LINEAR_ATTENTION)
     # The key, MNN's default for it, and the values that fit.
@@ -118,12 +120,13 @@ def _require_fitting_configs(configs: Configs, net: Net, head: Matrix) -> None:
         ("attention_mask", "int", masks),
         ("attention_type", "full", ["mix"] if mixed else ["full", "sliding"]),
         ("sliding_window", 0, [window] if type(window) is int and window >= least else ["a number above 0"]),
-        ("is_mrope", False, [bool(positions[0] == 3)]),
+        ("is_mrope", False, [mrope, False] if configs.get("is_visual") else [mrope]),
         ("has_deepstack", False, [True] if "deepstack_embeds" in inputs else [False, True]),
         ("is_single", True, [True]),
     ]
     for key, default, fitting in rules:
-        if (value := configs.get(key, default)) not in fitting or isinstance(value, float):
+        value = default if configs.get(key) is None else configs.get(key)
+        if value not in fitting or isinstance(value, float):
             file = configs.path("llm_config") if key not in configs.config else configs.folder / "config.json"
             raise BadInput(
                 f"{file} gives {key} {value!r}, and {configs.name('llm_model')} needs {fitting[0]!r}, so MNN "

@@ -11,7 +11,7 @@ from flatbuffers import flexbuffers
 from pipeline.graph import interface
 from pipeline.graph.ir import Array, Graph, Shape
 from pipeline.mnn.flat import DAMAGE, serialize
-from pipeline.mnn.net import Net, Op, read_blob
+from pipeline.mnn.net import Net, NetOp, read_blob
 from pipeline.mnn.program import Node, blob, ints
 from pipeline.mnn.schema import BLOB_TYPES, PARAMETER_TAGS, OpType
 
@@ -63,7 +63,7 @@ class Plugin:
         )
 
     @classmethod
-    def read(cls, op: Op | Node) -> "Plugin":
+    def read(cls, op: NetOp | Node) -> "Plugin":
         attributes = {attribute.text(3): attribute for attribute in op.params.tables(1)}
         inputs, outputs, graphs = (
             attributes[key].table(7).texts(0) for key in ("inputs", "outputs", "allGraphName")

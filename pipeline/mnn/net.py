@@ -12,7 +12,7 @@ GLUE = (OpType.RESHAPE, OpType.CONVERT_TENSOR, OpType.CAST)
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class NetOp:
     """`inputs` is a view of the buffer. `params` is the table whose slots depend on `kind`."""
 
     kind: int
@@ -26,8 +26,8 @@ class Op:
         return self.kind == kind and self.params.scalar(0) == operation
 
 
-def _read_op(op: Table) -> Op:
-    return Op(op.scalar(5), op.text(3), op.array(0), op.array(4), op.table(2))
+def _read_op(op: Table) -> NetOp:
+    return NetOp(op.scalar(5), op.text(3), op.array(0), op.array(4), op.table(2))
 
 
 class Net:
@@ -42,15 +42,15 @@ class Net:
         self.tensors = self.root.texts(7)
         self.has_subgraphs = bool(self.root.tables(10))
         self.producers = {int(tensor): op for op in self.ops for tensor in op.outputs}
-        self.consumers: dict[int, list[Op]] = defaultdict(list)
+        self.consumers: dict[int, list[NetOp]] = defaultdict(list)
         for op in self.ops:
             for tensor in op.inputs:
                 self.consumers[int(tensor)].append(op)
 
-    def of_kind(self, *kinds: OpType) -> list[Op]:
+    def of_kind(self, *kinds: OpType) -> list[NetOp]:
         return [op for op in self.ops if op.kind in kinds]
 
-    def before(self, tensor: int) -> Op:
+    def before(self, tensor: int) -> NetOp:
         """The op that computes a tensor, looking through glue."""
         op = self.producers[int(tensor)]
         for _ in self.ops:
@@ -59,7 +59,7 @@ class Net:
             op = self.producers[int(op.inputs[0])]
         return op
 
-    def after(self, tensor: int) -> list[Op]:
+    def after(self, tensor: int) -> list[NetOp]:
         """The ops that use a tensor's values, looking through glue."""
         found, waiting, seen = [], [int(tensor)], set()
         while waiting:

@@ -19,7 +19,7 @@ from pipeline.jobs.workers import Workers, time_limit
 from pipeline.mnn.configs import DEFAULT_NAMES, Configs
 from pipeline.mnn.decoder_tensors import linear_ops
 from pipeline.mnn.model import Model
-from pipeline.mnn.net import Net, Op
+from pipeline.mnn.net import Net, NetOp
 from pipeline.mnn.schema import OpType
 
 # MNN gets at most about this many of the layers' weights at a time, which it holds in float32.
@@ -42,6 +42,10 @@ def open_llm(configs: Configs, graph: bytes | bytearray, folder: Path, **changes
     keys = ["llm_weight", "tokenizer_file", "embedding_file", "context_file"]
     keys += ["ple_embed_file"] * bool(configs.get("ple_embed_file"))
     kept = {key: configs.get(key) for key in MODEL_KEYS if configs.get(key)}
+    if configs.get("is_visual") and graph != NO_GRAPH:
+        # The engine for vision models needs no key to give a graph three rows of positions.
+        inputs = {op.name: op.params.array(0) for op in Net(graph).of_kind(OpType.INPUT)}
+        kept["is_mrope"] = bool(inputs["position_ids"][0] == 3)
     if b"deepstack_embeds" in graph:
         # Only the engine for vision models feeds that input.
         kept, keys = kept | {"is_visual": True, "has_deepstack": True}, [*keys, "visual_model"]
@@ -77,7 +81,7 @@ def run_window(model: Model, tokens: Sequence[int], layers: range, work: Path, *
     net = Net(graph)
     linears = linear_ops(net)
 
-    def sum_after(layer: int, projection: str) -> Op:
+    def sum_after(layer: int, projection: str) -> NetOp:
         """The op that adds a projection's result to the residual stream."""
         return net.after(linears[names.in_layer(layer, projection)][0].outputs[0])[0]
 

@@ -12,7 +12,7 @@ from pipeline.graph.ir import Array, Graph
 from pipeline.mnn import schema
 from pipeline.mnn.driver import Plugin
 from pipeline.mnn.flat import DAMAGE
-from pipeline.mnn.net import Net, Op, read_blob
+from pipeline.mnn.net import Net, NetOp, read_blob
 from pipeline.mnn.schema import OpType
 
 Feeds = dict[str, Array]
@@ -37,7 +37,7 @@ RunPlugin = Callable[[Plugin, list[Call]], list[Feeds]]
 Execute = Callable[[Graph, Call], Feeds]
 
 
-def _slice(op: Op, data: Array, begin: Array, end: Array, axes: Array, steps: Array) -> Array:
+def _slice(op: NetOp, data: Array, begin: Array, end: Array, axes: Array, steps: Array) -> Array:
     return data[(slice(None),) * int(axes[0]) + (slice(begin[0], end[0], steps[0]),)]
 
 

@@ -37,6 +37,14 @@ def literal(value: object) -> str:
     return str(value).lower()
 
 
+def parse_template(template: str) -> nodes.Template:
+    """With the options that Transformers gives Jinja, whose own tag only marks the assistant's words."""
+    plain = re.sub(r"(\{%[-+]?\s*)generation(?=\s*[-+]?%\})", r"\1if true", template)
+    plain = re.sub(r"(\{%[-+]?\s*)endgeneration", r"\1endif", plain)
+    controls = ["jinja2.ext.loopcontrols"]
+    return jinja2.Environment(trim_blocks=True, lstrip_blocks=True, extensions=controls).parse(plain)
+
+
 class Rewriting:
     """`text` is the new template. `mended` says that the old one uses something that MNN lacks.
 
@@ -49,15 +57,7 @@ class Rewriting:
         self._numbers = itertools.count()
         # For each enclosing loop: its items, and the namespace that says whether to skip or to stop.
         self._loops: list[tuple[str, str]] = []
-        # Transformers' own tag only marks the assistant's words.
-        marks = re.sub(r"(\{%[-+]?\s*)generation(?=\s*[-+]?%\})", r"\1if true", template)
-        marks = re.sub(r"(\{%[-+]?\s*)endgeneration", r"\1endif", marks)
-        options: dict[str, Any] = {
-            "trim_blocks": True,
-            "lstrip_blocks": True,
-            "extensions": ["jinja2.ext.loopcontrols"],
-        }
-        tree = jinja2.Environment(**options).parse(marks)
+        tree = parse_template(template)
         self._macros = {macro.name: macro for macro in tree.find_all(nodes.Macro)}
         for name in sorted({each.name for each in tree.find_all(nodes.Name)} & given.keys()):
             self._tags(f"if {name} is not defined", f"set {name} = {literal(given[name])}", "endif")
@@ -83,7 +83,10 @@ class Rewriting:
 
     def _block(self, body: Sequence[Any]) -> None:
         for index, node in enumerate(body):
-            self._statement(node)
+            try:
+                self._statement(node)
+            except (IndexError, KeyError):  # Jinja too complains only if it gets there.
+                self._lacks(f"something in line {node.lineno}")
             if _jumps(node) and body[index + 1 :]:
                 self._tags(f"if not {self._loops[-1][1]}.skip")
                 self._block(body[index + 1 :])

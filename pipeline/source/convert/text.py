@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
 from pipeline.errors import BadInput
 from pipeline.files.documents import read_json
 from pipeline.source.convert.loading import one_line
-from pipeline.source.convert.template import Rewriting
+from pipeline.source.convert.template import Rewriting, parse_template
 
 # Some releases of Llama 3 and Gemma end a turn with these, and name them in no config.
 TURN_ENDS = ("<|eot_id|>", "<end_of_turn>", "<turn|>")
@@ -89,7 +89,7 @@ def _template(tokenizer: Any, checkpoint: Path, shown_as: Path) -> str | None:
     if template and isinstance(template, dict):
         template = template.get("default") or template[min(template)]
     try:
-        Rewriting(template or "", {})
+        parse_template(template or "")
     except (jinja2.TemplateError, TypeError, RecursionError) as error:
         raise BadInput(f"The chat template of {shown_as} is not valid Jinja ({error}). Correct it.") from None
     return template or None
