@@ -49,8 +49,8 @@ def find_chip(name: str) -> Chip:
             return chip
     if wanted in UNSUPPORTED_SOCS:
         raise BadInput(f"{wanted} is not supported: {UNSUPPORTED_SOCS[wanted]}. See `npupack list`.")
-    # Names such as v75 and v79 are too much alike for a guess, so only a SoC's name gets one.
-    guess = suggest(name, [chip.soc for chip in CHIPS.values()])
+    # Names such as v75 and v79 are too much alike for a guess, so only a SoC's name or a missing v gets one.
+    guess = suggest(name, [f"v{name}"] if f"v{name}" in CHIPS else [chip.soc for chip in CHIPS.values()])
     choices = ", ".join(f"{chip.name} ({chip.soc})" for chip in CHIPS.values())
     raise BadInput(
         f"Unknown chip {name!r}. {guess + ' ' if guess.endswith('?') else ''}Choose from: {choices}."

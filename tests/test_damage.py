@@ -137,7 +137,7 @@ def test_a_config_is_compared_with_a_graph_that_mnn_cannot_load(changes, tmp_pat
 def test_an_older_vision_download_need_not_say_that_it_takes_three_rows_of_positions(tmp_path):
     folder = copy_of(FIXTURES / "qwen35-v005-hybrid", tmp_path)
     edit_json(folder / "llm_config.json", is_mrope=None, layer_nums=None)
-    assert read_download(folder).embedding.rows == 512
+    assert read_download(folder).configs.get("is_mrope")
     (folder / "visual.mnn.weight").write_bytes(b"cut short")
     with pytest.raises(BadInput, match=r"visual\.mnn\.weight is truncated"):
         read_download(folder)

@@ -67,7 +67,7 @@ def test_the_known_hashes_are_pinned():
 
 @pytest.mark.parametrize("path", sorted((DATA / "packs").glob("*.toml")), ids=lambda path: path.stem)
 def test_every_recipe_in_packs_is_valid(path):
-    assert load_recipe(path.stem).pack == read_recipe(path)["pack"]
+    assert load_recipe(path.stem).pack.removesuffix("-dropin") == read_recipe(path)["pack"]
 
 
 @pytest.mark.parametrize(

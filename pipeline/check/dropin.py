@@ -21,6 +21,7 @@ from pipeline.layouts.dropin.driver import fewest_rows
 from pipeline.layouts.dropin.model import LOGITS
 from pipeline.mnn.branches import Simulation, engine_feeds
 from pipeline.mnn.configs import Configs
+from pipeline.mnn.download import read_download
 from pipeline.mnn.driver import Driver
 from pipeline.mnn.program import Program, for_wheel
 from pipeline.mnn.runtime import open_llm
@@ -70,7 +71,7 @@ def check_cpu_branch(spec: PackSpec, driver: Driver, out: Path, work: Path) -> d
 
 def make_self_test(cpu: CpuModel, vocabulary: int, out: Path, work: Path) -> None:
     """A job: the CPU model in MNN, on the prompt that opens the host's passage."""
-    configs = Configs.read(cpu.folder)
+    configs = read_download(cpu.folder).configs
     passage = _chat(configs, vocabulary, work)
     tokens = passage.tokens[: passage.prompt]
     # With weights as stored, MNN rounds activations to 8 bits. A scale for each block makes that far finer.

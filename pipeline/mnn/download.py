@@ -4,7 +4,7 @@ MNN believes its configs and its weights, and answers with garbage when they are
 MNN itself, so it also covers downloads that the pinned MNN cannot load, and builds without the check.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,9 @@ def read_download(folder: Path) -> MnnDownload:
         linears = {name: records.linear(name, table) for name, table in _convolutions(net).items()}
         if HEAD_OP not in linears:
             raise Unsupported("it has no lm_head")
+        if configs.get("is_visual") and configs.get("is_mrope") is None and _position_rows(net) > 1:
+            # MNN's engine for vision models sees this in the graph, so older exporters leave it out.
+            configs = replace(configs, llm_config=configs.llm_config | {"is_mrope": True})
         _require_fitting_configs(configs, net, linears[HEAD_OP])
         require_living_norms(net, records)
     except Unsupported as reason:
@@ -100,6 +103,12 @@ def _convolutions(net: Net) -> dict[str, Table]:
     return found
 
 
+def _position_rows(net: Net) -> int:
+    """A vision model may give each token a position in time, height and width."""
+    shape = {op.name: op.params.array(0) for op in net.of_kind(OpType.INPUT)}["position_ids"]
+    return int(shape[0]) if len(shape) == 2 else 1
+
+
 def _require_fitting_configs(configs: Configs, net: Net, head: Matrix) -> None:
     """Each key that decides what MNN feeds to the graph, against the graph's own inputs."""
     inputs = {op.name: op.params for op in net.of_kind(OpType.INPUT)}
@@ -109,8 +118,7 @@ def _require_fitting_configs(configs: Configs, net: Net, head: Matrix) -> None:
     masks += ["glm", "glm2"] * str(configs.get("model_type")).startswith("chatglm")
     layers = len(net.of_kind(OpType.ATTENTION, OpType.LINEAR_ATTENTION))
     mixed, window = len(mask.array(0)) == 5, configs.get("sliding_window") or 0
-    # The engine for vision models sees for itself that the graph takes three rows of positions.
-    mrope = bool(inputs["position_ids"].array(0)[0] == 3)
+    axes = _position_rows(net)
     # Linear attention shares the form of a windowed mask, and reads none of it.
     least = mixed and not net.of_kind(OpType.LINEAR_ATTENTION)
     # The key, MNN's default for it, and the values that fit.
@@ -120,7 +128,8 @@ def _require_fitting_configs(configs: Configs, net: Net, head: Matrix) -> None:
         ("attention_mask", "int", masks),
         ("attention_type", "full", ["mix"] if mixed else ["full", "sliding"]),
         ("sliding_window", 0, [window] if type(window) is int and window >= least else ["a number above 0"]),
-        ("is_mrope", False, [mrope, False] if configs.get("is_visual") else [mrope]),
+        ("is_mrope", False, [axes > 1]),
+        ("mrope_axes", 3, [axes if axes > 1 else configs.get("mrope_axes", 3)]),
         ("has_deepstack", False, [True] if "deepstack_embeds" in inputs else [False, True]),
         ("is_single", True, [True]),
     ]

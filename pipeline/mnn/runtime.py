@@ -42,10 +42,6 @@ def open_llm(configs: Configs, graph: bytes | bytearray, folder: Path, **changes
     keys = ["llm_weight", "tokenizer_file", "embedding_file", "context_file"]
     keys += ["ple_embed_file"] * bool(configs.get("ple_embed_file"))
     kept = {key: configs.get(key) for key in MODEL_KEYS if configs.get(key)}
-    if configs.get("is_visual") and graph != NO_GRAPH:
-        # The engine for vision models needs no key to give a graph three rows of positions.
-        inputs = {op.name: op.params.array(0) for op in Net(graph).of_kind(OpType.INPUT)}
-        kept["is_mrope"] = bool(inputs["position_ids"][0] == 3)
     if b"deepstack_embeds" in graph:
         # Only the engine for vision models feeds that input.
         kept, keys = kept | {"is_visual": True, "has_deepstack": True}, [*keys, "visual_model"]
