@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.layouts.dropin import steps
-from pipeline.layouts.dropin.steps import Step
+from pipeline.layouts.dropin.steps import TokenStep
 from pipeline.layouts.dropin.translate import PROBED_ROWS, Rows, Translator, rows_of
 from pipeline.mnn.branches import engine_feeds
 from pipeline.mnn.configs import Configs
@@ -29,7 +29,7 @@ class Stretch:
     """
 
     body: Body
-    steps: Sequence[Step]
+    steps: Sequence[TokenStep]
     feeds: Sequence[str]
     results: Mapping[str, str]
 
@@ -142,7 +142,7 @@ class Cutter:
             needed_later.update(name for node in nodes for name in self._needs(node))
         return Cut(self.program, pieces[::-1], self.tensors, self.rows)
 
-    def _worth_moving(self, translated: Mapping[Node, list[Step]]) -> dict[Node, list[Step]]:
+    def _worth_moving(self, translated: Mapping[Node, list[TokenStep]]) -> dict[Node, list[TokenStep]]:
         """Projections, what leads up to them, and the sums and changes of layout that follow them.
 
         Other work before attention, such as rotary, would add to the NPU's time and take no weight off the
@@ -159,7 +159,7 @@ class Cutter:
                 chosen.add(node)
         return {node: found for node, found in translated.items() if node in chosen}
 
-    def _turns(self, on_npu: Mapping[Node, list[Step]]) -> dict[Node, int]:
+    def _turns(self, on_npu: Mapping[Node, list[TokenStep]]) -> dict[Node, int]:
         """The earliest turn in which each op can run.
 
         The CPU has the even turns, and the NPU the odd ones.
@@ -193,7 +193,7 @@ class Cutter:
         self,
         complete: Sequence[Node],
         nodes: Sequence[Node],
-        on_npu: Mapping[Node, list[Step]],
+        on_npu: Mapping[Node, list[TokenStep]],
         needed_later: set[str],
         read_later: set[str],
     ) -> Stretch:

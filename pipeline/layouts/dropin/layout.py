@@ -14,7 +14,7 @@ from pipeline.graph.ir import Array, Graph
 from pipeline.layouts.dropin.cut import Cut, Stretch
 from pipeline.layouts.dropin.driver import fewest_rows, write_driver
 from pipeline.layouts.dropin.model import LOGITS, read_cut_model
-from pipeline.layouts.dropin.steps import Step, build_graph, residual_of
+from pipeline.layouts.dropin.steps import TokenStep, build_graph, residual_of
 from pipeline.mnn.branches import Simulation, engine_feeds
 from pipeline.mnn.driver import Driver, Plugin
 from pipeline.mnn.program import Program, new_node
@@ -32,7 +32,7 @@ LOGIT_ROWS = 16
 class StretchPart(Part):
     """`inputs` and `outputs` give each tensor's width, and `known_as` each output's name in the CPU model."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[TokenStep, ...]
     inputs: dict[str, int]
     outputs: dict[str, int]
     known_as: dict[str, str]

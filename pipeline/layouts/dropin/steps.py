@@ -29,7 +29,7 @@ GELU_SAMPLES = np.array([x * (1 + math.erf(x / math.sqrt(2))) / 2 for x in SAMPL
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TokenStep:
     """Every tensor is one row of numbers for each token.
 
     `values` are a constant's own, a norm's gain and bias, or the first and last of some columns.
@@ -57,14 +57,14 @@ class Step:
         described = (self.kind, self.inputs, self.output, values, self.epsilon)
         return hashlib.sha256(repr((described, self.matrix and self.matrix.digest())).encode()).hexdigest()
 
-    def loaded(self) -> "Step":
+    def loaded(self) -> "TokenStep":
         """The same, holding its weights' bytes instead of paths."""
         if self.weights is None:
             return self
         return replace(self, weights=replace(self.weights, matrix=self.weights.matrix.loaded()))
 
 
-def simplified(steps: Iterable[Step], outputs: Iterable[str]) -> tuple[list[Step], dict[str, str]]:
+def simplified(steps: Iterable[TokenStep], outputs: Iterable[str]) -> tuple[list[TokenStep], dict[str, str]]:
     """Only the steps that compute something for these outputs, and the tensor that each output really is."""
     viewed: dict[str, str] = {}
     kept = []
@@ -84,7 +84,7 @@ def simplified(steps: Iterable[Step], outputs: Iterable[str]) -> tuple[list[Step
     return needed[::-1], results
 
 
-def residual_of(steps: Sequence[Step], output: str) -> str | None:
+def residual_of(steps: Sequence[TokenStep], output: str) -> str | None:
     """The input of which this output is a running sum, if any."""
     producers = {step.output: step for step in steps}
     waiting = [output] if output in producers else []
@@ -96,9 +96,9 @@ def residual_of(steps: Sequence[Step], output: str) -> str | None:
     return None
 
 
-def _with_gains(steps: Iterable[Step]) -> Iterable[Step]:
+def _with_gains(steps: Iterable[TokenStep]) -> Iterable[TokenStep]:
     """The oldest exporters multiply by a norm's gain after it, which compiles to other bytes each time."""
-    producers: dict[str, Step] = {}
+    producers: dict[str, TokenStep] = {}
     for step in steps:
         producers[step.output] = step
         factor, norm = _by_kind(producers, step, CONSTANT), _by_kind(producers, step, RMS_NORM, LAYER_NORM)
@@ -109,12 +109,12 @@ def _with_gains(steps: Iterable[Step]) -> Iterable[Step]:
         yield producers[step.output]
 
 
-def _by_kind(producers: Mapping[str, Step], step: Step, *kinds: str) -> Step | None:
+def _by_kind(producers: Mapping[str, TokenStep], step: TokenStep, *kinds: str) -> TokenStep | None:
     """The step of such a kind that gives one of this step's inputs."""
     return next((producers[n] for n in step.inputs if n in producers and producers[n].kind in kinds), None)
 
 
-def _with_gelu(steps: Iterable[Step]) -> Iterable[Step]:
+def _with_gelu(steps: Iterable[TokenStep]) -> Iterable[TokenStep]:
     """Spelled out, GELU cubes its input, which overflows float16 from 40 on. It is known by its values."""
     curves: dict[str, tuple[str | None, Any]] = {}
     for step in steps:
@@ -128,13 +128,13 @@ def _with_gelu(steps: Iterable[Step]) -> Iterable[Step]:
             if not others:
                 curves[step.output] = (argument, CURVES[step.kind](*samples))
                 if np.allclose(curves[step.output][1], GELU_SAMPLES, rtol=1e-5, atol=1e-3):
-                    yield Step(GELU, (argument,), step.output)
+                    yield TokenStep(GELU, (argument,), step.output)
                     continue
         yield step
 
 
 def build_graph(
-    name: str, rows: int, steps: Sequence[Step], inputs: Mapping[str, int], outputs: Mapping[str, int]
+    name: str, rows: int, steps: Sequence[TokenStep], inputs: Mapping[str, int], outputs: Mapping[str, int]
 ) -> Graph:
     """`inputs` and `outputs` give each tensor's width.
 
@@ -150,7 +150,7 @@ def build_graph(
             joined[tensor] = b.concat(pieces[tensor], 1)
         return joined[tensor]
 
-    def operands(step: Step) -> Iterable[Sequence[Tensor]]:
+    def operands(step: TokenStep) -> Iterable[Sequence[Tensor]]:
         cuts = {tuple(piece.shape[1] for piece in pieces[n]) for n in step.inputs if n not in constants}
         widths = min(cuts) if len(cuts) == 1 else (sum(min(cuts)),)
         sides = []
@@ -183,7 +183,7 @@ def build_graph(
     return b.graph
 
 
-def _norm(b: Builder, step: Step, x: Tensor) -> Tensor:
+def _norm(b: Builder, step: TokenStep, x: Tensor) -> Tensor:
     assert step.values is not None
     size = step.values.shape[1]
     constants = [
@@ -195,7 +195,7 @@ def _norm(b: Builder, step: Step, x: Tensor) -> Tensor:
     return result if flat is x else b.reshape(result, *x.shape)
 
 
-def _columns(b: Builder, step: Step, x: Tensor) -> Tensor:
+def _columns(b: Builder, step: TokenStep, x: Tensor) -> Tensor:
     assert step.values is not None
     start, stop = step.values.tolist()
     sizes = [size for size in (start, stop - start, x.shape[1] - stop) if size]

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.graph.ir import Array, Projection, Shape
 from pipeline.layouts.dropin import steps
-from pipeline.layouts.dropin.steps import Step
+from pipeline.layouts.dropin.steps import TokenStep
 from pipeline.mnn import schema
 from pipeline.mnn.program import Node, unfused
 from pipeline.mnn.records import Records, Unsupported
@@ -79,14 +79,14 @@ class Translator:
     def __init__(self, rows: Mapping[str, Rows], constants: Mapping[str, Array], records: Records) -> None:
         self.rows, self.constants, self.records = rows, constants, records
 
-    def translate(self, node: Node) -> list[Step] | None:
+    def translate(self, node: Node) -> list[TokenStep] | None:
         """None for an op that stays on the CPU."""
         try:
             return [step for member in unfused(node) for step in self._steps(member)]
         except (StaysOnCpu, Unsupported):
             return None
 
-    def _steps(self, node: Node) -> Iterator[Step]:
+    def _steps(self, node: Node) -> Iterator[TokenStep]:
         _require(all(name in self.rows for name in node.outputs))
         if node.kind == OpType.BINARY:
             return self._binary(node)
@@ -108,13 +108,13 @@ class Translator:
     def _ends(self, node: Node) -> tuple[Rows, Rows]:
         return self.rows[node.inputs[0]], self.rows[node.outputs[0]]
 
-    def _view(self, node: Node) -> Iterator[Step]:
+    def _view(self, node: Node) -> Iterator[TokenStep]:
         source, result = self._ends(node)
         keeps_order = source.shape == result.shape or source.width in source.shape
         _require(source.width == result.width and (node.kind != OpType.CONVERT_TENSOR or keeps_order))
-        yield Step(steps.VIEW, node.inputs[:1], node.outputs[0])
+        yield TokenStep(steps.VIEW, node.inputs[:1], node.outputs[0])
 
-    def _projection(self, node: Node) -> Iterator[Step]:
+    def _projection(self, node: Node) -> Iterator[TokenStep]:
         matrix, (source, result) = self.records.linear(node.name, node.params), self._ends(node)
         common = node.params.table(0)
         _require((source.width, result.width) == (matrix.columns, matrix.rows) and len(node.inputs) == 1)
@@ -123,41 +123,41 @@ class Translator:
         _require(matrix.columns % 4 == 0)
         has_relu = common.scalar(12, "?")
         output = f"{node.name}/linear" if has_relu else node.outputs[0]
-        yield Step(steps.PROJECT, node.inputs, output, weights=Projection(node.name, matrix))
+        yield TokenStep(steps.PROJECT, node.inputs, output, weights=Projection(node.name, matrix))
         if has_relu:
-            yield Step(steps.RELU, (output,), node.outputs[0])
+            yield TokenStep(steps.RELU, (output,), node.outputs[0])
 
-    def _norm(self, node: Node) -> Iterator[Step]:
+    def _norm(self, node: Node) -> Iterator[TokenStep]:
         source, params, tensor = self.rows[node.inputs[0]], node.params, node.inputs[0]
         first_axis = 1 if source.layout == schema.PACKED else len(source.shape) - len(params.array(0))
         _require(first_axis > source.axis and params.scalar(4, default=1) == 1)
         if len(node.inputs) == 2:
             # It first adds its inputs, and gives that sum as well.
             _require(self.rows.get(node.inputs[1]) == source)
-            yield Step(steps.ADD, node.inputs, tensor := node.outputs[0])
+            yield TokenStep(steps.ADD, node.inputs, tensor := node.outputs[0])
         size = math.prod(source.shape[first_axis:])
         gain, bias = self.records.norm_vectors(params)
         values = np.stack([gain, bias] if len(gain) and len(bias) else [np.ones(size), np.zeros(size)])
         is_rms = params.scalar(6, "?")
         _require(values.shape == (2, size))
         kind = steps.RMS_NORM if is_rms else steps.LAYER_NORM
-        yield Step(kind, (tensor,), node.outputs[-1], values, params.scalar(1, "f"))
+        yield TokenStep(kind, (tensor,), node.outputs[-1], values, params.scalar(1, "f"))
 
-    def _function(self, node: Node) -> Iterator[Step]:
+    def _function(self, node: Node) -> Iterator[TokenStep]:
         (x,), (result,) = node.inputs, node.outputs
         operation = schema.TANH if node.kind == OpType.TANH else node.params.scalar(0)
         if node.kind == OpType.RELU:
             _require(node.params.scalar(0, "f") == 0)
-            yield Step(steps.RELU, (x,), result)
+            yield TokenStep(steps.RELU, (x,), result)
         elif operation == schema.SQUARE:
-            yield Step(steps.MULTIPLY, (x, x), result)
+            yield TokenStep(steps.MULTIPLY, (x, x), result)
         elif operation == schema.NEGATE:
             yield from _times(x, np.array([-1.0]), result)
         else:
             _require(operation in FUNCTIONS)
-            yield Step(FUNCTIONS[operation], (x,), result)
+            yield TokenStep(FUNCTIONS[operation], (x,), result)
 
-    def _binary(self, node: Node) -> Iterator[Step]:
+    def _binary(self, node: Node) -> Iterator[TokenStep]:
         (first, second), (result,), operation = node.inputs, node.outputs, node.params.scalar(0)
         has_activation = node.params.scalar(2)
         _require(not has_activation and any(name in self.rows for name in node.inputs))
@@ -166,18 +166,18 @@ class Translator:
         if operation == schema.DIVIDE and by is not None and by.all():
             yield from _times(first, 1 / by, result)
         elif operation == schema.POWER and by is not None and by.tolist() in ([2], [3]):
-            yield Step(steps.MULTIPLY, (first, first), result if by == 2 else f"{result}/square")
+            yield TokenStep(steps.MULTIPLY, (first, first), result if by == 2 else f"{result}/square")
             if by == 3:
-                yield Step(steps.MULTIPLY, (first, f"{result}/square"), result)
+                yield TokenStep(steps.MULTIPLY, (first, f"{result}/square"), result)
         elif operation == schema.MULTIPLY_SILU and by is None and values[first] is None:
-            yield Step(steps.SILU, (second,), f"{result}/silu")
-            yield Step(steps.MULTIPLY, (f"{result}/silu", first), result)
+            yield TokenStep(steps.SILU, (second,), f"{result}/silu")
+            yield TokenStep(steps.MULTIPLY, (f"{result}/silu", first), result)
         else:
             _require(operation in ARITHMETIC)
             constant = f"{result}/constant"
-            yield from (Step(steps.CONSTANT, (), constant, v) for v in values.values() if v is not None)
+            yield from (TokenStep(steps.CONSTANT, (), constant, v) for v in values.values() if v is not None)
             inputs = tuple(name if values[name] is None else constant for name in node.inputs)
-            yield Step(ARITHMETIC[operation], inputs, result)
+            yield TokenStep(ARITHMETIC[operation], inputs, result)
 
     def _operand(self, name: str, result: Rows) -> Array | None:
         """A constant as one number or as one row, and None for a tensor with a row for each token."""
@@ -188,13 +188,13 @@ class Translator:
         _require(values.size == 1 or values.ndim - values.shape.count(1) < len(result.shape) - result.axis)
         return values.ravel() if values.size == 1 else np.broadcast_to(values, result.shape).ravel()
 
-    def _split(self, node: Node) -> Iterator[Step]:
+    def _split(self, node: Node) -> Iterator[TokenStep]:
         start = 0
         for output in node.outputs:
             yield self._columns(node.inputs[0], node.params.scalar(0), start, output)
             start += self.rows[output].shape[node.params.scalar(0)]
 
-    def _slice(self, node: Node) -> Iterator[Step]:
+    def _slice(self, node: Node) -> Iterator[TokenStep]:
         from_onnx, bounds = node.params.scalar(7) == 1, [self.constants.get(name) for name in node.inputs[1:]]
         numbers = [int(bound.item()) for bound in bounds if bound is not None and bound.size == 1]
         _require(from_onnx and len(numbers) == len(bounds) >= 3 and numbers[3:] in ([], [1]))
@@ -202,17 +202,17 @@ class Translator:
         start, *_ = slice(start, stop).indices(self.rows[node.inputs[0]].shape[axis])
         yield self._columns(node.inputs[0], axis, start, node.outputs[0])
 
-    def _columns(self, tensor: str, axis: int, start: int, output: str) -> Step:
+    def _columns(self, tensor: str, axis: int, start: int, output: str) -> TokenStep:
         source = self.rows[tensor]
         axis %= len(source.shape)
         _require(axis > source.axis and math.prod(source.shape[:axis]) == 1)
         first = start * math.prod(source.shape[axis + 1 :])
-        return Step(steps.COLUMNS, (tensor,), output, np.array([first, first + self.rows[output].width]))
+        return TokenStep(steps.COLUMNS, (tensor,), output, np.array([first, first + self.rows[output].width]))
 
 
-def _times(tensor: str, factor: Array, result: str) -> Iterator[Step]:
-    yield Step(steps.CONSTANT, (), f"{result}/constant", factor)
-    yield Step(steps.MULTIPLY, (tensor, f"{result}/constant"), result)
+def _times(tensor: str, factor: Array, result: str) -> Iterator[TokenStep]:
+    yield TokenStep(steps.CONSTANT, (), f"{result}/constant", factor)
+    yield TokenStep(steps.MULTIPLY, (tensor, f"{result}/constant"), result)
 
 
 def _require(condition: object) -> None:
