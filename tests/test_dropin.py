@@ -11,7 +11,7 @@ from pipeline.check.dropin import check_cpu_branch, check_stretches
 from pipeline.jobs.workers import Workers
 from pipeline.layouts.dropin import translate
 from pipeline.mnn import schema
-from pipeline.mnn.driver import Driver
+from pipeline.mnn.driver import INT, Driver
 from pipeline.mnn.program import Program, needed
 from pipeline.mnn.schema import OpType
 from pipeline.pack.manifest import MANIFEST, read_manifest
@@ -180,3 +180,25 @@ def test_a_gain_that_follows_its_norm_becomes_part_of_it():
     kinds = [op.kind for op in dropin_spec(FIXTURES / "qwen2-v296-min-offset").parts[0].describe()[0].ops]
     assert "RmsNorm" in kinds
     assert "ElementWiseMultiply" not in kinds
+
+
+def test_no_subgraph_takes_a_tensor_that_a_phone_would_have_to_convert():
+    """With float16 on ARM, MNN may keep the last such tensor. x86 runs such a driver without a fault."""
+    program = Program.read(driver_of(dropin_spec(QWEN35)))
+    makers = {name: node.kind for node in program.main.nodes for name in node.outputs}
+    taken = {makers[name] for node in program.main.nodes if node.kind == OpType.IF for name in node.inputs}
+    assert taken == {OpType.IF, OpType.BINARY, OpType.ATTENTION, OpType.LINEAR_ATTENTION}
+    for name, body in program.subgraphs.items():
+        for node in body.nodes:
+            if name.startswith("npu_pick") and "step" in node.inputs:
+                assert (node.kind, node.params.scalar(1)) == (OpType.BINARY, INT)
+        stacks = {
+            node.name
+            for node in body.nodes
+            if node.kind == OpType.INPUT and (node.params.array(0) == -1).sum() == 3
+        }
+        if name.startswith("npu_join"):
+            assert {node.kind for node in body.nodes if stacks.intersection(node.inputs)} == {OpType.CAST}
+        if name.endswith("/step"):
+            stacked = set(body.outputs) - set(body.inputs)
+            assert {node.kind for node in body.nodes if stacked.intersection(node.outputs)} == {OpType.CAST}

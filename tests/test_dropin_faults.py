@@ -27,16 +27,12 @@ def spec():
     return dropin_spec(QWEN3)
 
 
-def flattened(items):
-    return (node for item in items for node in (item if isinstance(item, list) else [item]))
-
-
 def edited(spec, where, change):
     """The driver, with `change` applied to each op of the main graph or of the subgraphs named so."""
     program = Program.read(driver_of(spec))
 
     def edit(name, body):
-        return replace(body, nodes=[*flattened(map(change, body.nodes))]) if where in name else body
+        return replace(body, nodes=list(map(change, body.nodes))) if where in name else body
 
     subgraphs = {name: edit(name, body) for name, body in program.subgraphs.items()}
     return replace(program, main=edit("main", program.main), subgraphs=subgraphs).write()
@@ -50,12 +46,10 @@ def keys_for_values(node):
 
 
 def always_the_first_chunk(node):
-    if node.kind == OpType.GATHER:
-        return [
-            new_node(OpType.BINARY, ["step", "step"], [f"{node.name}/zero"], {0: schema.SUBTRACT, 1: 3}),
-            replace(node, inputs=(node.inputs[0], f"{node.name}/zero")),
-        ]
-    return node
+    is_start = node.kind == OpType.BINARY and "step" in node.inputs
+    return (
+        new_node(OpType.BINARY, node.inputs[1:] * 2, node.outputs, {0: schema.SUBTRACT}) if is_start else node
+    )
 
 
 def padding_in_front(node):

@@ -17,7 +17,7 @@ from pipeline.mnn.configs import Configs
 from pipeline.mnn.driver import Plugin
 from pipeline.mnn.program import Body, Node, Program, needed, weights_of
 from pipeline.mnn.records import Records
-from pipeline.mnn.schema import OpType
+from pipeline.mnn.schema import ATTENTIONS, OpType
 from pipeline.mnn.simulate import Call, DriverFault, Feeds, RunPlugin, causal_mask
 from pipeline.mnn.wheel import Section, Value
 
@@ -201,7 +201,7 @@ def _groups(nodes: Sequence[Node], outputs: Sequence[str]) -> list[tuple[list[No
             runs.append([])
         runs[-1].append(node)
         # A run ends with attention, so that a graph with no If is also loaded a layer at a time.
-        is_open = not is_single and node.kind not in (OpType.ATTENTION, OpType.LINEAR_ATTENTION)
+        is_open = not is_single and node.kind not in ATTENTIONS
     groups, later = [], set(outputs)
     for run in reversed(runs):
         groups.append((run, later))

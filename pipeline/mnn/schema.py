@@ -38,11 +38,15 @@ class OpType(IntEnum):
     LAYER_NORM = 603
 
 
+# The ops that keep a history.
+ATTENTIONS = (OpType.ATTENTION, OpType.LINEAR_ATTENTION)
+
 # Which member of the parameter union each op type that npupack writes carries.
 PARAMETER_TAGS = {
     OpType.CONCAT: 4,
     OpType.BINARY: 6,
     OpType.CONST: 7,
+    OpType.CAST: 8,
     OpType.CONVOLUTION: 9,
     OpType.INPUT: 21,
     OpType.PLUGIN: 30,

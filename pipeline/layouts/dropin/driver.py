@@ -5,6 +5,10 @@
 
 The driver cuts the prompt, and not MNN's engine. When the engine does, it loses images, and gets an
 8-bit history wrong.
+
+A phone's CPU computes in float16, and MNN converts whatever reaches it in another form. Inside an If, it
+skips that conversion when the tensor has the address of the last one, and silently uses the old values.
+So no subgraph may take a tensor that needs converting. x86 never shows this fault.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,31 +23,32 @@ from pipeline.layouts.dropin.translate import Rows
 from pipeline.mnn import schema
 from pipeline.mnn.driver import FLOAT, INT
 from pipeline.mnn.program import NO_TABLE, Body, Node, blob, input_node, ints, new_node
-from pipeline.mnn.schema import OpType
+from pipeline.mnn.schema import ATTENTIONS, OpType
 
-EMBEDDINGS, CONDITION = "input_ids", "npu/condition"
+EMBEDDINGS, CONDITION, SIZE = "input_ids", "npu/condition", "npu/size"
 
 
 def fewest_rows(sizes: Sequence[int]) -> int:
-    """The NPU pays for a whole chunk however few of its rows are real, so fewer than these stay on the
-    CPU.
-    """
+    """The NPU pays for a whole chunk however few rows are real, so a shorter prompt stays on the CPU."""
     return min(max(2, min(sizes) // 4), 64)
 
 
 def write_driver(cut: Cut, sizes: Sequence[int], plugins: Sequence[Node]) -> bytes:
     """`plugins` has each stretch's Plugin op, which takes its feeds and gives what it produces."""
     main, subgraphs, waiting = _Ops(), _Subgraphs(cut, sizes), iter(plugins)
-    is_long = ""
+    is_long, converted = "", set[str]()
     for piece in cut.pieces:
         if not isinstance(piece, Stretch):
             main.nodes += piece
+            converted.update(name for node in piece if node.kind in ATTENTIONS for name in node.outputs)
             continue
         if not is_long:
             tokens = main.count(EMBEDDINGS, cut.rows[EMBEDDINGS].width)
             is_long = main.binary(schema.GREATER_EQUAL, tokens, fewest_rows(sizes))
         body = piece.body
-        main.choose(is_long, subgraphs.add(piece, next(waiting)), body.inputs, body.inputs, body.outputs)
+        inputs = [name if name in converted else main.converted(name) for name in body.inputs]
+        main.choose(is_long, subgraphs.add(piece, next(waiting)), inputs, body.inputs, body.outputs)
+        converted.update(body.outputs)
     return replace(
         cut.program, main=replace(cut.program.main, nodes=main.nodes), subgraphs=subgraphs.bodies
     ).write()
@@ -65,6 +70,18 @@ class _Ops:
 
     def binary(self, operation: int, first: Any, second: Any) -> str:
         return self.op(OpType.BINARY, [first, second], {0: operation, 1: INT})
+
+    def converted(self, tensor: str) -> str:
+        """The same values, in the form that the CPU computes in."""
+        one = self.op(OpType.CONST, [], blob(np.array(1, np.float32)))
+        return self.op(OpType.BINARY, [tensor, one], {0: schema.MULTIPLY, 1: FLOAT})
+
+    def in_float32(self, tensor: str) -> str:
+        """MNN has no float16 Cast, so this one takes and gives float32 on every CPU."""
+        return self.op(OpType.CAST, [tensor], {0: FLOAT, 1: FLOAT})
+
+    def rows(self, tensor: str, begin: Any, end: str) -> str:
+        return self.op(OpType.STRIDED_SLICE, [tensor, begin, end, [0], [1]], {0: INT, 1: FLOAT, 7: 1})
 
     def count(self, tensor: str, width: int) -> str:
         """How many times a tensor holds `width` numbers."""
@@ -128,13 +145,14 @@ class _Subgraphs:
         )
         sources = [*passed, *stretch.produced]
         results = tuple((sources.index(stretch.results[name]), rows[name]) for name in body.outputs)
-        pick, chunks = self._share(self._pick, len(feeds)), _numbered("chunks", len(feeds))
+        pick, chunks = self._share(self._pick, len(feeds)), [SIZE, *_numbered("padded", len(feeds))]
 
         step = _Ops(_step_inputs(len(feeds)))
         step.call("goes_on", pick, self.bodies[pick], ["step", *chunks], plugin.inputs)
-        self.bodies[loop := f"{plugin.name}/step"] = Body(
-            [*step.nodes, plugin], ["step", "goes_on", *chunks], ["goes_on", *chunks, *plugin.outputs]
-        )
+        step.nodes.append(plugin)
+        # While stacks in float32. If it has to convert the chunks, it takes them all for the first one.
+        given = ["goes_on", *chunks, *map(step.in_float32, plugin.outputs)]
+        self.bodies[loop := f"{plugin.name}/step"] = Body(step.nodes, ["step", "goes_on", *chunks], given)
 
         declared = [self._input(name) for name in body.inputs]
         npu, stacks = (
@@ -144,7 +162,7 @@ class _Subgraphs:
         split = self._share(self._split, feeds)
         npu.call(CONDITION, split, self.bodies[split], stretch.feeds, ["count", *chunks])
         # MNN's While runs its body `count` times, and stacks what that gives beyond what it carries along.
-        outputs = [*_numbered("carried", len(feeds)), *stacks]
+        outputs = [*_numbered("carried", len(chunks)), *stacks]
         npu.nodes.append(new_node(OpType.WHILE, ["count", CONDITION, *chunks], outputs, {1: loop}))
         join = self._share(self._join, tuple(rows[name] for name in passed), len(stacks), results)
         npu.call(CONDITION, join, self.bodies[join], [*passed, *stacks], body.outputs)
@@ -165,7 +183,7 @@ class _Subgraphs:
         return self._shared[key]
 
     def _split(self, feeds: Sequence[Rows]) -> Body:
-        """The number of chunks, and each feed as [chunks, rows, width]."""
+        """The number of chunks, their size, and each feed with its padding."""
         inputs = _numbered("feed", len(feeds))
         ops = _Ops(
             [input_node(name, rows.dims, rows.layout) for name, rows in zip(inputs, feeds, strict=True)]
@@ -183,20 +201,24 @@ class _Subgraphs:
         )
         missing = ops.binary(schema.SUBTRACT, ops.binary(schema.MULTIPLY, count, size), tokens)
         padding, outputs = ops.binary(schema.MULTIPLY, missing, [[0, 1], [0, 0]]), [count]
+        outputs.append(
+            ops.binary(schema.DIVIDE, ops.binary(schema.ADD, tokens, missing), ops.reshape(count, 1))
+        )
         for name, rows in zip(inputs, feeds, strict=True):
-            padded = ops.op(OpType.PADDING, [ops.flatten(name, rows), padding])
-            shape = ops.binary(schema.ADD, ops.binary(schema.MULTIPLY, count, [1, 0, 0]), [0, -1, rows.width])
-            outputs.append(ops.op(OpType.RESHAPE, [padded, shape], {1: np.uint8(schema.NCHW)}))
+            outputs.append(ops.op(OpType.PADDING, [ops.flatten(name, rows), padding]))
         return Body(ops.nodes, inputs, outputs)
 
     def _pick(self, count: int) -> Body:
-        """One chunk of each feed."""
-        ops, chunks = (
-            _Ops([n for n in _step_inputs(count) if n.name != "goes_on"]),
-            _numbered("chunks", count),
-        )
-        outputs = [ops.op(OpType.GATHER, [name, "step"]) for name in chunks]
-        return Body(ops.nodes, ["step", *chunks], outputs)
+        """One chunk of each feed.
+
+        A slice reads `step` when it is planned, where a gather would convert it.
+        """
+        ops = _Ops([node for node in _step_inputs(count) if node.name != "goes_on"])
+        inputs = [node.name for node in ops.nodes]
+        begin = ops.binary(schema.MULTIPLY, "step", SIZE)
+        end = ops.binary(schema.ADD, begin, SIZE)
+        outputs = [ops.rows(name, begin, end) for name in _numbered("padded", count)]
+        return Body(ops.nodes, inputs, outputs)
 
     def _join(self, passed: Sequence[Rows], stacks: int, results: Sequence[tuple[int, Rows]]) -> Body:
         """Each result without its padding, and laid out as the CPU branch gives it."""
@@ -210,8 +232,9 @@ class _Subgraphs:
             if source < len(passed):
                 flat = ops.flatten(inputs[source], passed[source])
             else:
-                padded = ops.reshape(inputs[source], -1, rows.width)
-                flat = ops.op(OpType.STRIDED_SLICE, [padded, [0], end, [0], [1]], {0: INT, 1: FLOAT, 7: 1})
+                # The stack must enter through an op that takes it as it is.
+                stack = ops.in_float32(inputs[source])
+                flat = ops.rows(ops.reshape(stack, -1, rows.width), [0], end)
             outputs.append(ops.restore(flat, rows))
         return Body(ops.nodes, inputs, outputs)
 
@@ -222,4 +245,5 @@ def _numbered(stem: str, count: int) -> list[str]:
 
 def _step_inputs(count: int) -> list[Node]:
     numbers = [input_node(name, (), dtype="int32") for name in ("step", "goes_on")]
-    return [*numbers, *(input_node(name, (-1, -1, -1)) for name in _numbered("chunks", count))]
+    padded = [input_node(name, (-1, -1)) for name in _numbered("padded", count)]
+    return [*numbers, input_node(SIZE, (1,), dtype="int32"), *padded]

@@ -15,7 +15,7 @@ from pipeline.mnn.download import MnnDownload, damaged_graph, read_download
 from pipeline.mnn.flat import DAMAGE
 from pipeline.mnn.program import Node, Program, needed, unfused, weights_of
 from pipeline.mnn.records import Records, Unsupported
-from pipeline.mnn.schema import OpType
+from pipeline.mnn.schema import ATTENTIONS, OpType
 from pipeline.mnn.weights import Matrix
 
 LOGITS = "logits"
@@ -92,7 +92,7 @@ def _count_layers(nodes: list[Node]) -> int:
             raise Unsupported(f"it takes the extra input {node.outputs[0]}")
         if node.kind == OpType.ATTENTION and node.params.scalar(3, default=-1) >= 0:
             raise Unsupported("its layers share their history, which MNN cannot do across an If")
-    if not (layers := sum(node.kind in (OpType.ATTENTION, OpType.LINEAR_ATTENTION) for node in nodes)):
+    if not (layers := sum(node.kind in ATTENTIONS for node in nodes)):
         raise Unsupported("it has no fused attention op")
     return layers
 
