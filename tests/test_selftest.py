@@ -25,6 +25,7 @@ def test_every_chip_ships_the_cpu_models_values_with_or_without_the_check(layout
 
     test, entry = SelfTest.read(checked / "v75" / SELF_TEST), read_manifest(checked)["chips"]["v75"]
     assert f"v75/{SELF_TEST}" in [file["path"] for file in entry["files"]]
+    assert entry["check"]["self_test"]["ran"]
     assert 0 < entry["check"]["self_test"]["error"] < 0.1
     assert bool(test.kv) == (layout == "handoff")
     npupack("dequantize", QWEN3, "--out", tmp_path / "checkpoint")
