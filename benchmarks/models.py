@@ -20,6 +20,8 @@ from pipeline.source.locate import locate
 from pipeline.spec import CpuModel, PackSpec
 
 SMOLLM2 = "135m"
+# The trained models, by the names of the command line.
+TRAINED = {SMOLLM2: "135M", "smollm2-360m": "360M", "smollm2-1.7b": "1.7B"}
 SHAPES = {
     "0.6b": Architecture("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, 1e-6),
     "1.7b": Architecture("qwen3", 28, 2048, 16, 8, 128, 6144, 151936, 1e-6),
@@ -30,8 +32,9 @@ FOUR_BITS = Quantization(4, 64, symmetric=False)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
 
 
-def smollm2_checkpoint() -> Path:
-    return locate(load_recipe("smollm2-135m").origin, print).folder
+def smollm2_checkpoint(name: str = SMOLLM2) -> Path:
+    source = "smollm2-135m" if name == SMOLLM2 else f"HuggingFaceTB/SmolLM2-{TRAINED[name]}-Instruct"
+    return locate(load_recipe(source).origin, print).folder
 
 
 def copy_tokenizer(checkpoint: Path) -> None:
@@ -49,8 +52,8 @@ def download(name: str, work: Path, layers: int | None = None) -> Path:
     if not folder.exists():
         with new_folder(folder) as draft, scratch(work) as temporary:
             checkpoint = (
-                smollm2_checkpoint()
-                if name == SMOLLM2
+                smollm2_checkpoint(name)
+                if name in TRAINED
                 else _random_checkpoint(
                     replace(SHAPES[name], layers=layers or SHAPES[name].layers), temporary / "random"
                 )
