@@ -3,11 +3,13 @@
 import json
 import pickle
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from pipeline.check.dropin import check_cpu_branch, check_stretches
+from pipeline.errors import BadInput
 from pipeline.jobs.workers import Workers
 from pipeline.layouts.dropin import translate
 from pipeline.mnn import schema
@@ -202,3 +204,17 @@ def test_no_subgraph_takes_a_tensor_that_a_phone_would_have_to_convert():
         if name.endswith("/step"):
             stacked = set(body.outputs) - set(body.inputs)
             assert {node.kind for node in body.nodes if stacked.intersection(node.outputs)} == {OpType.CAST}
+
+
+def test_an_op_that_the_mnn_package_lacks_is_refused_by_name(tmp_path):
+    graph = copy_of(QWEN3, tmp_path) / "llm.mnn"
+    program = Program.read(graph.read_bytes())
+    nodes = [
+        replace(node, kind=399)
+        if node.kind == OpType.UNARY and node.params.scalar(0) == schema.SILU
+        else node
+        for node in program.main.nodes
+    ]
+    graph.write_bytes(replace(program, main=replace(program.main, nodes=nodes)).write())
+    with pytest.raises(BadInput, match=r"cannot run its op .* \(type 399\)"):
+        dropin_spec(graph.parent)

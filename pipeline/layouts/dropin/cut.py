@@ -19,6 +19,8 @@ from pipeline.mnn.wheel import Probed, probe
 
 # These read only their input's shape.
 MEASURING = (OpType.SHAPE, OpType.RANK, OpType.SIZE)
+# The types of the fused ops that MNN has added since the pinned `mnn` package. It guesses their shapes.
+NEWER_OPS = range(OpType.FUSED_LINEAR, OpType.EXTRA)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Cutter:
         for node in nodes:
             if not head_only.isdisjoint(node.inputs):
                 head_only.update(node.outputs)
-            elif node.outputs[0] not in self.tensors:
+            elif node.outputs[0] not in self.tensors or node.kind in NEWER_OPS:
                 raise Unsupported(f"the mnn package cannot run its op {node.name} (type {node.kind})")
 
     def _needs(self, node: Node) -> list[str]:
