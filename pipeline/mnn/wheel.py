@@ -93,7 +93,12 @@ class Section:
         declared = [input_node(n, [-1] * v.array.ndim, v.layout, v.array.dtype.name) for n, v in given]
         with _as_file(Body([*declared, *self.nodes], self.inputs, self.outputs), self.work) as path:
             path.with_suffix(".mnn.weight").symlink_to(self.weights.absolute())
-            return MNN.nn.load_module_from_file(str(path), self.inputs, self.outputs, rearrange=True)
+            # Without a runtime of its own, a module starts four threads whatever it is told. They wait by
+            # spinning, and a forked process would wait for them for ever.
+            self._runtime = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": 1},))
+            return MNN.nn.load_module_from_file(
+                str(path), self.inputs, self.outputs, rearrange=True, runtime_manager=self._runtime
+            )
 
     def __call__(self, feeds: Mapping[str, Value], only: Sequence[str] = ()) -> dict[str, Value]:
         """All outputs, or `only` some."""
