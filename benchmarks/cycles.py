@@ -67,12 +67,19 @@ def compare(name: str, kept: Path) -> Iterator[tuple[str, str]]:
 def of_pack(spec: PackSpec, cut_layers: int, runner: Runner) -> Prompts:
     """By the jobs that a build runs."""
     if spec.scheme.calibrates:
-        path = runner.run(calibration_job(spec, read_text(None), 0)).folder / CALIBRATION_RESULT
+        path = (
+            runner.run(calibration_job(spec, read_text(None), 0), announce=_quiet).folder / CALIBRATION_RESULT
+        )
         spec = calibrated_spec(spec, path.read_bytes(), str(path))
     whole_layer = spec.parts[spec.settings.layout == DROPIN]
     return runner.run(
-        cycles_job(replace(spec, parts=spec.parts + (whole_layer,) * cut_layers), find_compiler())
+        cycles_job(replace(spec, parts=spec.parts + (whole_layer,) * cut_layers), find_compiler()),
+        announce=_quiet,
     )
+
+
+def _quiet() -> None:
+    """In place of the progress lines."""
 
 
 def _stock(part: Part, number: int) -> Graph:
