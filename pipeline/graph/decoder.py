@@ -129,13 +129,14 @@ class Decoder:
 
     def prepare_mask(self) -> None:
         """One mask over history and chunk, which all heads share."""
-        b = self.b
-        mask = self.in_tier(b.input(interface.HISTORY_MASK, (1, 1, 1, self.piece.history), "float16"), 3)
-        # The zeros change nothing, but a compiler may drop an input that nothing reads.
-        self.history_mask = b.add(mask, self.inputs[interface.TIER]) if self.piece.tiered else mask
-        self.mask = b.concat(
-            [b.tile(self.history_mask, 1, 1, self.rows, 1), self.inputs[interface.CHUNK_MASK]], 3
-        )
+        b, chunk = self.b, self.inputs[interface.CHUNK_MASK]
+        whole = b.input(interface.HISTORY_MASK, (1, 1, 1, self.piece.history), "float16")
+        self.history_mask = self.in_tier(whole, 3)
+        if self.piece.tiered:
+            # A zero changes nothing, but a compiler may drop an input that nothing reads. Added to the
+            # history's mask instead, it makes the longest tier spill.
+            chunk = b.add(chunk, b.cut(self.inputs[interface.TIER], [1, self.slots - 1], 3)[0])
+        self.mask = b.concat([b.tile(self.history_mask, 1, 1, self.rows, 1), chunk], 3)
 
     def in_tier(self, history: Tensor, axis: int) -> Tensor:
         """Every tier binds the whole history, since a phone registers each buffer once, in one shape."""

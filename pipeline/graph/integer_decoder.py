@@ -21,14 +21,6 @@ class IntegerDecoder(Decoder):
         assert self.piece.balance is not None
         return self.piece.balance
 
-    def prepare_mask(self) -> None:
-        """The tier's zeros go to the chunk's mask: added to the history's, they cost a long tier 40% more."""
-        b, chunk = self.b, self.inputs[interface.CHUNK_MASK]
-        history = self.in_tier(b.input(interface.HISTORY_MASK, (1, 1, 1, self.piece.history), "float16"), 3)
-        if self.piece.tiered:
-            chunk = b.add(chunk, b.cut(self.inputs[interface.TIER], [1, self.slots - 1], 3)[0])
-        self.mask = b.concat([b.tile(history, 1, 1, self.rows, 1), chunk], 3)
-
     def keys_and_values(self, h: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         b, (keys, values) = self.b, super().keys_and_values(h)
         shifts = [
