@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline import architecture as names
 from pipeline import costs
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.files.documents import read_prompts
 from pipeline.files.paths import CALIBRATION_TEXT
 from pipeline.graph import interface
-from pipeline.graph.decoder import Role
+from pipeline.graph.decoder import Balance, Role
 from pipeline.graph.ir import Array, Graph
 from pipeline.graph.rotary import slow_pairs
 from pipeline.jobs.graph import Job
@@ -26,7 +27,7 @@ from pipeline.mnn.tokenizer import ChatTokenizer, with_tokenizer
 from pipeline.pack.runtime_config import DRIVER
 from pipeline.schemes.int16.lowering import used_levels
 from pipeline.schemes.int16.outliers import set_apart
-from pipeline.schemes.int16.ranges import Measurements, measure_balance, results
+from pipeline.schemes.int16.ranges import Measurements, measure_balance, results, short
 from pipeline.spec import PackSpec
 
 CALIBRATION_RESULT = "calibration.json"
@@ -112,6 +113,11 @@ def _measure(spec: PackSpec, plugin: Plugin, calls: list[Call]) -> tuple[Measure
             return measured, [{interface.LOGITS: np.zeros(1)} for _ in calls]
         keys, values = _keys_and_values(part, calls)
         measured = measure_balance(keys, values, slow_pairs(spec.model.frequencies, spec.settings.history))
+        if part.piece.role == Role.LAYER:
+            name = names.in_layer(part.piece.layer, names.O)
+            sink = Balance.for_queries(np.array(measured["sink"], np.float32), part.piece.arch.heads)
+            weights = part.scheme.store(name, part.piece.linears[name])
+            measured["sink_output"] = short(weights.values() @ sink.ravel())
         part = calibrated_part(part, measured)
     graphs = part.encode().graphs
     measurements, outputs = _run(graphs, plugin, calls)

@@ -122,6 +122,8 @@ class HostCheck:
         results = call_plugin(plugin, encoded.graphs, calls, execute)
         found, (cpu_rows, pack_rows) = _trace(part, ran), self._sides(encoded)
         centre = 0 if part.piece.centre is None else part.piece.centre.ravel()
+        sink = np.ravel(np.float32(part.piece.value_centre))
+        found |= {name: found[name] + sink for name in ("V", "8-bit V") if name in found}
         self.states += [found["K"] + centre, found["V"]]
         cpu = self._run_cpu_model(part.index, cpu_rows)
         peak = verdict.require_headroom(part.label, [run.peaks for _, _, run in ran], self.limits)
@@ -269,6 +271,9 @@ def _trace(part: DecoderPart, ran: list[tuple[Graph, Call, Run]]) -> Trace:
         step = run.taps | {name: values for name, values, _ in part.by_token(graph, call.feeds, run.outputs)}
         if (balance := part.piece.balance) and "Q" in step:
             step["Q"] = step["Q"] / balance.for_queries(balance.keys, part.piece.arch.heads).ravel()
+            step["attention"] = (
+                step["attention"] + balance.for_queries(balance.sink, part.piece.arch.heads).ravel()
+            )
         for index, state in enumerate(t for t in graph.outputs if t.name.startswith(interface.STATE_PREFIX)):
             name, handed = "KV"[index], run.outputs[interface.NEW_KV][index, None]
             if isinstance(state.encoding, PerTensor):

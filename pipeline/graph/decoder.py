@@ -30,14 +30,17 @@ class Role(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Balance:
-    """So that every channel fills 8 bits, K and V are divided by these factors, and K then loses its `shift`.
+    """So that every channel fills 8 bits, K and V are divided by factors, and K then loses its `shift`.
 
-    All three are [KV heads, head size].
+    V first loses its `sink`, for which o_proj makes up with a bias: `sink_output`, of the hidden size.
+    The others are [KV heads, head size].
     """
 
     keys: Array
     values: Array
     shift: Array
+    sink: Array
+    sink_output: Array
 
     @staticmethod
     def for_queries(factors: Array, heads: int) -> Array:
@@ -45,7 +48,7 @@ class Balance:
         return factors.repeat(heads // len(factors), 0)
 
     def key(self) -> object:
-        return self.keys.tobytes(), self.values.tobytes(), self.shift.tobytes()
+        return [each.tobytes() for each in vars(self).values()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,11 @@ class Piece:
     tiered: bool = False
     key_centre: Array | None = None
     balance: Balance | None = None
+
+    @property
+    def value_centre(self) -> Array | int:
+        """What is taken from the true V."""
+        return self.balance.sink if self.balance else 0
 
     @property
     def centre(self) -> Array | None:

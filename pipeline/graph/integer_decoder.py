@@ -4,13 +4,15 @@ Its heads are cut from wide projections, and its K and V pass through a Convert 
 where the scheme narrows them to 8 bits. The CPU gets them from before that.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from pipeline import architecture as names
 from pipeline.graph import interface
 from pipeline.graph.builder import WIDEST_PROJECTION
 from pipeline.graph.decoder import Balance, Decoder, identifier
-from pipeline.graph.ir import Array, Tensor
+from pipeline.graph.ir import Array, Projection, Tensor
 
 
 class IntegerDecoder(Decoder):
@@ -41,6 +43,15 @@ class IntegerDecoder(Decoder):
             ]
         heads = [b.reshape(head, 1, 1, self.rows, size) for head in heads]
         return [self.rotate(head) for head in heads] if norm else heads
+
+    def slices(self, x: Tensor, name: str, width: int, scale: float | Array = 1) -> list[Tensor]:
+        """Attention's shares add up to 1, so what every V loses comes back through o_proj's bias."""
+        added = {names.V: -self.balance.sink.ravel(), names.O: self.balance.sink_output}
+        if (bias := added.get(name.removeprefix(self.prefix))) is None:
+            return super().slices(x, name, width, scale)
+        matrix = self.piece.linears[name]
+        matrix = replace(matrix, bias=bias if matrix.bias is None else matrix.bias + bias)
+        return self.b.slices(x, identifier(name), Projection(name, matrix, factor=scale), width)
 
     def factors(self, name: str) -> Array:
         """What each channel of Q, K or V is multiplied by, as [heads, head size]."""

@@ -48,11 +48,16 @@ def calibrated_part(part: Part, measured: Measured) -> Part:
     scheme = replace(part.scheme, levels=tuple(measured.get("levels", ())), outliers=outliers)
     if isinstance(part, DecoderPart) and (old := part.piece.balance) and "keys" in measured:
         keys, values = (range_at(_levels(measured.get(name, 0))) for name in ("keys", "values"))
-        arrays = (
-            np.broadcast_to(x, old.keys.shape).astype(np.float32)
-            for x in (np.tile(keys, 2), values, np.array(measured["shift"], float))
+        given = (
+            np.tile(keys, 2),
+            values,
+            measured["shift"],
+            measured["sink"],
+            measured.get("sink_output", 0),
         )
-        part = replace(part, piece=replace(part.piece, balance=Balance(*arrays)))
+        pairs = zip(given, vars(old).values(), strict=True)
+        balance = Balance(*(np.broadcast_to(np.array(new, np.float32), like.shape) for new, like in pairs))
+        part = replace(part, piece=replace(part.piece, balance=balance))
     if outliers and not all(slices_of(graph := part.describe()[0], projected(graph)[n]) for n, _ in outliers):
         raise ValueError(f"{part.label} has no such outliers")
     _levels([level or 0 for level in scheme.levels] or 0)

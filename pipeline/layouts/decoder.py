@@ -213,7 +213,11 @@ def decoder_part(
         for slots in tiers
     )
     ones = np.ones((model.arch.kv_heads, model.arch.head_dim), np.float32)
-    balance = Balance(ones, ones, 0 * ones) if scheme.calibrates and role != Role.HEAD else None
+    balance = (
+        Balance(ones, ones, 0 * ones, 0 * ones, np.zeros(model.arch.hidden, np.float32))
+        if scheme.calibrates and role != Role.HEAD
+        else None
+    )
     piece = Piece(model.arch, role, index, linears, tensors.norms, settings.history, tiered, centre, balance)
     label = "lm_head" if role == Role.HEAD else f"layer {index}"
     return DecoderPart(index=index, label=label, graphs=graphs, scheme=scheme, piece=piece)
@@ -243,16 +247,17 @@ def _shared_inputs(
 
 def _join_keys_and_values(net: NetWriter, parts: list[DecoderPart], new_kv: list[str]) -> None:
     """The CPU needs the true K and V, so the balance and the centres are undone, in float32."""
-    centres = [part.piece.centre for part in parts if part.piece.centre is not None]
+    pieces = (part.piece for part in parts)
+    centres = [
+        np.broadcast_arrays(p.centre, np.float32(p.value_centre)) for p in pieces if p.centre is not None
+    ]
     factors = [part.state_factors() for part in parts if part.piece.balance]
     name = "centred_states" if centres else KEYS_AND_VALUES
     joined = net.op(OpType.CONCAT, "balanced_states" if factors else name, new_kv, {0: 0})
     if factors:
         joined = net.binary(name, schema.MULTIPLY, joined, net.constant("balance", np.concatenate(factors)))
     if centres:
-        offsets = np.stack([side for centre in centres for side in (centre, np.zeros_like(centre))])[
-            :, :, None
-        ]
+        offsets = np.concatenate(centres)[:, :, None]
         net.binary(KEYS_AND_VALUES, schema.ADD, joined, net.constant("key_centres", offsets))
 
 
