@@ -31,7 +31,7 @@ publish: $(VENV)/.base
 	@$(BIN)/npupack publish --repo "$$REPO" $${SIGN:+--sign "$$SIGN"} -- "$$OUT"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
