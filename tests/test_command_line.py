@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -26,8 +27,8 @@ SCHEMAS = {
 
 
 def test_every_command_is_listed_and_every_json_report_has_a_schema():
-    modules = {path.stem for path in (PACKAGE / "cli").glob("*.py") if "@click.command" in path.read_text()}
-    assert modules == set(COMMANDS)
+    modules = "".join(path.read_text() for path in (PACKAGE / "cli").glob("*.py"))
+    assert set(re.findall(r'@click.command\(\s*"(\w+)"', modules)) == set(COMMANDS)
     for name in COMMANDS:
         if any("--json" in option.opts for option in main.get_command(click.Context(main), name).params):
             Draft202012Validator.check_schema(load_schema(f"schemas/{SCHEMAS.get(name, name)}.schema.json"))

@@ -43,13 +43,13 @@ def kl_divergence(found: Array, expected: Array) -> Array:
     return np.nan_to_num(np.maximum(rows, 0), nan=np.inf)
 
 
-def require_alive(logits: Array, model: object) -> None:
+def require_alive(logits: Array, model: object, least_change: float = DEAD_SPREAD) -> None:
     """Two dead models agree perfectly. So each row of logits must prefer some token, and not all alike."""
     if not np.isfinite(logits).all():
         fault = "are not finite"
     elif np.median(logits.std(axis=1)) < DEAD_SPREAD:
         fault = "are the same for every token of the vocabulary"
-    elif len(logits) > 1 and np.ptp(logits, axis=0).max() < DEAD_SPREAD:
+    elif len(logits) > 1 and np.ptp(logits, axis=0).max() < least_change:
         fault = "do not depend on the text"
     else:
         return

@@ -80,9 +80,8 @@ def _share(npu: dict[str, Any]) -> str:
 def describe_reply(reply: dict[str, Any], limit: float) -> str:
     return (
         f"replies: after the NPU has read a prompt of {reply['prompt_tokens']} tokens, the CPU picks the "
-        "same next "
-        f"token as on its own {reply['top1']:.0%} of the time (KL divergence {reply['kl']:g}; the limit "
-        f"is {limit:g})"
+        f"same next token as on its own {reply['top1']:.0%} of the time (KL divergence {reply['kl']:g}; "
+        f"the limit is {limit:g})"
     )
 
 
