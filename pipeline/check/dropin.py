@@ -49,6 +49,15 @@ def check_stretches(spec: PackSpec, driver: Driver, limits: Limits, out: Path, w
     return StretchCheck(spec, driver, limits, passage, work).run(out)
 
 
+def choose_samples(spec: PackSpec, driver: Driver, limits: Limits, out: Path, work: Path) -> dict[str, Any]:
+    """A job."""
+    from pipeline.check.samples import write_samples
+
+    passage = _chat(spec.configs, spec.model.vocabulary, work)
+    parts = write_samples(spec, driver, limits, passage.tokens[: passage.prompt], out, work)
+    return {"samples": [part.index for part in parts]}
+
+
 def check_cpu_branch(spec: PackSpec, driver: Driver, out: Path, work: Path) -> dict[str, Any]:
     """A job: MNN's engine must give the same logits, bit for bit, with the driver as with the CPU model."""
     configs, prompt = spec.configs, min(SHORT_PROMPT, fewest_rows(spec.settings.chunks) - 1)
@@ -123,6 +132,11 @@ class DropinCheck(LayoutCheck):
             HOST: Job("check", "checking on the host", check_stretches, (spec, driver, limits), on_host),
             "mnn": Job("check", "checking the CPU branch in MNN", check_cpu_branch, (spec, driver), in_mnn),
         }
+
+    def sampling(self, spec: PackSpec, driver: Driver, limits: Limits) -> Job:
+        memory = PROCESS_BYTES + 4 * max(part.weights for part in spec.parts)
+        cost = Cost(1 + spec.model.layer_weights * 8e-9, memory)
+        return Job("check", "choosing what to emulate", choose_samples, (spec, driver, limits), cost)
 
     def self_test(self, spec: PackSpec) -> Job:
         memory = PROCESS_BYTES + int(1.3 * spec.configs.path("llm_weight").stat().st_size)

@@ -209,5 +209,5 @@ def emulator_figures(shipped: Shipped, compiler: Compiler) -> Later:
             "error_by_chunk": {rows: max(run["error"] for run in own) for rows, own in by_chunk.items()},
         }
 
-    host = shipped.check.jobs(spec, shipped.driver, shipped.limits)[HOST]
-    return Later(emulate, (host,), costs.emulation(spec.parts[len(spec.parts) // 2 - 1]).seconds)
+    sampling = shipped.check.sampling(spec, shipped.driver, shipped.limits)
+    return Later(emulate, (sampling,), costs.emulation(spec.parts[len(spec.parts) // 2 - 1]).seconds)

@@ -45,11 +45,14 @@ class LayoutCheck(ABC):
 
     @abstractmethod
     def jobs(self, spec: PackSpec, driver: Driver, limits: Limits) -> dict[str, Job]:
-        """The work that holds for every chip.
+        """The work that holds for every chip. The job named HOST runs the driver."""
 
-        The job named HOST runs the driver. Its result lists the parts to emulate under "samples", the one
-        with the least headroom first, and it leaves a sample for each.
+    def sampling(self, spec: PackSpec, driver: Driver, limits: Limits) -> Job:
+        """The job whose result lists the parts to emulate under "samples", and which leaves a sample of each.
+
+        The part with the least headroom comes first.
         """
+        return self.jobs(spec, driver, limits)[HOST]
 
     def self_test(self, spec: PackSpec) -> Job | None:
         """The job that makes the pack's self-test from the CPU model alone, if the layout ships one.

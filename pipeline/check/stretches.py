@@ -5,7 +5,7 @@ In the second, the CPU branch reads both, which bounds the loss from the scheme.
 CPU branch with the pack's integers on the first run's input, which gates tightly and finds the wrong stretch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.check import measures, verdict
-from pipeline.check.emulator import Sample, sample_name, save_sample
 from pipeline.check.integers import count_integers
 from pipeline.check.measures import relative_error, rounded
-from pipeline.check.passage import Passage, chosen_rows
+from pipeline.check.passage import Passage
 from pipeline.check.selftest import save_answer
 from pipeline.check.side_by_side import both_logits, followed_by, tokens_of
 from pipeline.graph.interpreter import interpret
@@ -51,13 +50,12 @@ class StretchCheck:
         # The reply's last token is never read.
         self.prompt, self.count = passage.prompt, passage.prompt + passage.reply - 1
         self.layers: list[dict[str, Any]] = []
-        self.samples: list[Sample] = []
         self.shapes: set[object] = set()
         self.worst_by_position, self.drift_by_position = np.zeros((2, self.prompt))
         self.reader_error = 0.0
 
     def run(self, out: Path) -> dict[str, Any]:
-        """The figures by stretch, by position, for the logits and for the reply. Leaves samples in `out`."""
+        """The figures by stretch, by position, for the logits and the reply. Leaves its answer in `out`."""
         own = min(PROMPT_ROWS, self.prompt)
         try:
             found, alone = both_logits(
@@ -80,9 +78,6 @@ class StretchCheck:
         # lm_head is the CPU model's own, so it has no error of its own.
         verdict.require_logits(np.zeros(own), positions[-own:], float(kl.mean()), top1, self.limits)
         save_answer(out, self.passage.tokens[: self.prompt], found[own - 1])
-        parts = list(_to_emulate(self.spec.parts, [layer["peak"] for layer in self.layers]))
-        for part in parts:
-            save_sample(self.samples[part.index], out / sample_name(part))
         return {
             "layers": self.layers,
             "positions": {
@@ -98,7 +93,6 @@ class StretchCheck:
             },
             "reply": verdict.require_reply(found[own - 1 :], alone[own - 1 :], self.prompt, self.limits),
             "reader_error": rounded(self.reader_error),
-            "samples": [part.index for part in parts],
         }
 
     def _run_if(self, node: Node, given: list[list[Value]]) -> list[list[Value]]:
@@ -169,11 +163,10 @@ class StretchCheck:
         self, part: Part, encoded: Encoded, node: Node, given: Sequence[Value], ways: Sequence[Array]
     ) -> tuple[dict[str, Any], list[list[Value]]]:
         """Figures such as the highest peak, and the branch's outputs for each way in."""
-        runs, sample = [], Sample()
+        runs, called = [], set()
 
         def execute(graph: Graph, call: Call) -> Feeds:
-            if graph.name not in sample:
-                sample[graph.name] = _sample(part, call)
+            called.add(graph.name)
             runs.append(interpret(graph, call.feeds))
             return runs[-1].outputs
 
@@ -184,9 +177,8 @@ class StretchCheck:
 
         choices = [(True, [given[0], *(tokens_of(v, self.count, way) for v in given[1:])]) for way in ways]
         found = self.simulation.branches(node, choices, run_plugin)
-        if len(sample) != len(part.graphs):
+        if len(called) != len(part.graphs):
             raise DriverFault(f"it does not call every graph of {part.path}")
-        self.samples.append(sample)
         peak = verdict.require_headroom(part.label, [run.peaks for run in runs], self.limits)
         return {"peak": rounded(peak), **count_integers(encoded.graphs[0], runs)}, found
 
@@ -274,28 +266,3 @@ class StretchCheck:
                 )
                 read.update(name for each in inside if each.kind not in MEASURING for name in each.inputs)
         return read
-
-
-def _sample(part: Part, call: Call) -> tuple[Feeds, Array]:
-    """For the emulator: a call's tokens, repeated to fill its chunk.
-
-    It multiplies zeros in 60% of the time.
-    """
-    rows = np.arange(len(next(iter(call.feeds.values()))))
-    tokens = chosen_rows(part.weights, len(rows))
-    kept = np.isin(rows, tokens)[:, None]
-    return {name: values[rows % max(call.count, 1)] * kept for name, values in call.feeds.items()}, tokens
-
-
-def _to_emulate(parts: Sequence[Part], peaks: Sequence[float]) -> Iterator[Part]:
-    """The part with the least headroom, and the cheapest others that add an op at a shape of its own."""
-    shapes = {
-        part: {(op.kind, *(t.shape for t in op.inputs)) for op in part.describe()[0].ops} for part in parts
-    }
-    chosen = max(parts, key=lambda part: peaks[part.index])
-    unseen = set().union(*shapes.values())
-    while True:
-        yield chosen
-        if not (unseen := unseen - shapes[chosen]):
-            return
-        chosen = max(parts, key=lambda part: (len(shapes[part] & unseen) / part.weights, peaks[part.index]))
