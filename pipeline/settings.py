@@ -22,8 +22,8 @@ class Settings:
     layout: str = STANDALONE
     scheme: str = FP16
     tiers: tuple[int, ...] = ()
-    # Whether `chunks` is a default that a wide model halves.
-    may_halve: bool = False
+    # Whether `chunks` is a default that a wide model makes smaller.
+    may_shrink: bool = False
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
@@ -39,21 +39,19 @@ class Settings:
         ]
         if values.get("scheme") == INT16 and len(chunks) == 1 and history >= 1024:
             # These end with the last chunks of prompts that fill a quarter and five eighths of the history.
-            ends = (end // chunks[0] * chunks[0] - chunks[0] for end in (history // 4, history * 5 // 8))
+            ends = ((end - 1) // chunks[0] * chunks[0] for end in (history // 4, history * 5 // 8))
             usual = [slots for slots in ends if slots > 0]
         tiers = {history, *map(int, values.get("tiers", usual))} if layout == HANDOFF else set()
         share_weights = values.get("share_weights", default.share_weights)
-        scheme, may_halve = values.get("scheme", default.scheme), large and "chunks" not in values
-        return cls(history, chunks, share_weights, layout, scheme, tuple(sorted(tiers)), may_halve)
+        scheme, may_shrink = values.get("scheme", default.scheme), large and "chunks" not in values
+        return cls(history, chunks, share_weights, layout, scheme, tuple(sorted(tiers)), may_shrink)
 
     def for_width(self, hidden: int) -> "Settings":
-        """With attention, 256 tokens of a wider residual stream than 1,024 spill from the NPU's fast
-        memory.
-        """
-        if not self.may_halve or hidden <= 1024:
+        """With attention, a wider residual stream leaves room for fewer tokens in the NPU's fast memory."""
+        if not self.may_shrink or hidden <= 1024:
             return self
         kept = {key: value for key, value in self.recorded().items() if key != "tiers"}
-        return Settings.of(kept | {"chunks": [self.chunks[0] // 2]})
+        return Settings.of(kept | {"chunks": [192 if hidden <= 2048 else 128]})
 
     @property
     def variant(self) -> list[str]:
@@ -63,7 +61,7 @@ class Settings:
     def recorded(self) -> dict[str, Any]:
         """As a manifest has them: a default layout or scheme is left out."""
         values = asdict(self) | {"chunks": list(self.chunks), "tiers": list(self.tiers)}
-        del values["may_halve"]
+        del values["may_shrink"]
         return {key: value for key, value in values.items() if value not in (STANDALONE, FP16, [])}
 
 

@@ -260,7 +260,10 @@ def test_the_default_chunk_is_as_large_as_the_fast_memory_allows():
     usual, asked = (
         Settings.of({"layout": "handoff", "scheme": "int16", **own}) for own in ({}, {"chunks": [256]})
     )
-    found = [
-        (s.chunks, s.tiers) for s in (usual.for_width(1024), usual.for_width(2048), asked.for_width(2048))
+    found = [(s.chunks, s.tiers) for s in (*map(usual.for_width, (1024, 2048, 2560)), asked.for_width(2560))]
+    assert found == [
+        ((256,), (256, 1024, 2048)),
+        ((192,), (384, 1152, 2048)),
+        ((128,), (384, 1152, 2048)),
+        ((256,), (256, 1024, 2048)),
     ]
-    assert found == [((256,), (256, 1024, 2048)), ((128,), (384, 1152, 2048)), ((256,), (256, 1024, 2048))]
