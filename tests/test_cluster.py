@@ -84,6 +84,16 @@ def test_a_cluster_that_loses_a_worker_gives_the_bytes_of_a_local_build(farm, tm
     wait_for(lambda: not processes_using(tmp_path / "doomed"), 10)
 
 
+def test_a_cluster_builds_the_other_layouts_and_schemes(farm, tmp_path, monkeypatch):
+    farm.add_workers("worker")
+    for layout, scheme in (("dropin", "exact"), ("handoff", "int16")):
+        options, packs = ("--set", f"layout={layout}", "--set", f"scheme={scheme}"), []
+        for place, cluster_option in (("local", ()), ("remote", ("--cluster", farm.address))):
+            monkeypatch.setenv("NPUPACK_CACHE", str(tmp_path / f"{place}-cache"))
+            packs.append(read_files(build(QWEN3, tmp_path / place, *options, *cluster_option)))
+        assert packs[0] == packs[1]
+
+
 def test_a_job_needs_none_of_the_clients_files(farm, tmp_path, monkeypatch, empty_cache):
     folder = copy_of(QWEN3, tmp_path)
     farm.add_workers("worker")

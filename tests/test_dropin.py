@@ -175,6 +175,7 @@ def test_the_sdk_compiles_it_too(tmp_path):
     entry = read_manifest(pack)["chips"]["v75"]
     assert re.search("sdk|generator", entry["build"]["compiler"])
     assert entry["check"]["emulator"]["error_by_chunk"]["32"] < 0.01
+    assert entry["check"]["emulator"]["layer"] == entry["check"]["float16"]["layer"]
 
 
 def test_a_gain_that_follows_its_norm_becomes_part_of_it():

@@ -23,6 +23,7 @@ from pipeline.pack.manifest import read_manifest
 from pipeline.recipe import load_recipe
 from pipeline.schemes.fp16 import FP16_SCHEME
 from pipeline.schemes.int16 import lowering
+from pipeline.schemes.int16.balance import find_sinks, measure_balance
 from pipeline.settings import Settings
 from tests.cli import npupack
 from tests.models import FIXTURES, QWEN3, build, host_check, random_checkpoint, spec_of
@@ -100,6 +101,19 @@ def test_it_passes_the_limits_of_fp16_with_nothing_clipped(spec, tmp_path):
     assert spec.scheme.limits == FP16_SCHEME.limits
     assert 0 < figures["reply"]["kl"] < 0.001
     assert [layer["integers"]["clipped_activations"] for layer in figures["layers"]] == [0, 0, 0]
+
+
+def test_the_opening_token_that_a_head_rests_on_keeps_its_v_exactly():
+    random = np.random.default_rng(0)
+    queries, (keys, values) = random.normal(size=(4, 64, 16)), random.normal(size=(2, 2, 64, 16))
+    queries[:2, :, 0] = queries[2:, :, 1] = 2
+    # Token 40 draws even more, but another prompt would not have it.
+    keys[0, 0, 0], keys[1, 2, 1], keys[1, 40, 1] = 5, 5, 9
+    values[:, :3] /= 10
+    sinks = find_sinks(queries, keys)
+    assert sinks.tolist() == [0, 2]
+    taken = measure_balance(keys, values, np.zeros(8, bool), sinks)["sink"]
+    np.testing.assert_allclose(taken, [values[0, 0], values[1, 2]], rtol=1e-3)
 
 
 def reply_to(text, spec, folder):

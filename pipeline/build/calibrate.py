@@ -25,9 +25,10 @@ from pipeline.mnn.driver import Driver, Plugin
 from pipeline.mnn.simulate import Call, Feeds, call_plugin, engine_call
 from pipeline.mnn.tokenizer import ChatTokenizer, with_tokenizer
 from pipeline.pack.runtime_config import DRIVER
+from pipeline.schemes.int16.balance import find_sinks, measure_balance, short
 from pipeline.schemes.int16.lowering import used_levels
 from pipeline.schemes.int16.outliers import set_apart
-from pipeline.schemes.int16.ranges import Measurements, measure_balance, results, short
+from pipeline.schemes.int16.ranges import Measurements, results
 from pipeline.spec import PackSpec
 
 CALIBRATION_RESULT = "calibration.json"
@@ -112,7 +113,9 @@ def _measure(spec: PackSpec, plugin: Plugin, calls: list[Call]) -> tuple[Measure
             # logits.
             return measured, [{interface.LOGITS: np.zeros(1)} for _ in calls]
         keys, values = _keys_and_values(part, calls)
-        measured = measure_balance(keys, values, slow_pairs(spec.model.frequencies, spec.settings.history))
+        sinks = find_sinks(_queries(part, calls[0]), keys) if part.piece.role == Role.LAYER else 0
+        slow = slow_pairs(spec.model.frequencies, spec.settings.history)
+        measured = measure_balance(keys, values, slow, sinks)
         if part.piece.role == Role.LAYER:
             name = names.in_layer(part.piece.layer, names.O)
             sink = Balance.for_queries(np.array(measured["sink"], np.float32), part.piece.arch.heads)
@@ -139,6 +142,17 @@ def _run(graphs: list[Graph], plugin: Plugin, calls: list[Call]) -> tuple[Measur
         ).outputs
 
     return measurements, call_plugin(plugin, graphs, calls, execute)
+
+
+def _queries(part: DecoderPart, call: Call) -> Array:
+    """A layer's Q alone, as [heads, tokens, head size]."""
+    from pipeline.graph.interpreter import interpret
+
+    (whole,) = replace(part, graphs=part.graphs[:1]).describe()
+    ops = replace(whole, outputs=whole.taps["Q"]).pruned().ops
+    inputs = [tensor for tensor in whole.inputs if any(tensor in op.inputs for op in ops)]
+    (graph,) = part.scheme.encode([Graph(whole.name, inputs, whole.taps["Q"], ops)]).graphs
+    return np.concatenate(list(interpret(graph, call.feeds).outputs.values()), 1)[0]
 
 
 def _keys_and_values(part: DecoderPart, calls: list[Call]) -> Array:

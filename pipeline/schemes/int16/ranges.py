@@ -20,8 +20,6 @@ LARGEST_LEVEL = 24 * LEVELS_PER_OCTAVE
 WIDE_MARGIN, NARROW_MARGIN = 3.0, 1.1
 # A result stays in float16 if rounding would cost a typical token more than this share of its mean magnitude.
 LARGEST_NOISE = 0.02
-# V's channels are balanced if the largest is this many times the median one.
-UNEVEN_VALUES = 2.5
 
 # One for each of `results(graph)`. None leaves a result in float16.
 Levels = tuple[int | None, ...]
@@ -102,37 +100,3 @@ class Measurements:
         typical = np.mean([self.typical[place] for place in places])
         noise = peak * WIDE_MARGIN / 2**15 / math.sqrt(12)
         return int(level_of(peak * WIDE_MARGIN)) if noise < LARGEST_NOISE * typical else None
-
-
-def short(values: Array) -> Any:
-    """As lists of numbers with four digits, which is more than float16 keeps."""
-    return np.char.mod("%.4g", values).astype(float).tolist()
-
-
-def measure_balance(keys: Array, values: Array, slow: Array) -> dict[str, Any]:
-    """The balance under which all channels of K and V fill one range. Both are [heads, tokens, size].
-
-    K's factors cost nothing, since Q takes them over. Rotary mixes the two channels of a pair, so they share
-    a factor, and only a `slow` pair keeps a middle that can be taken out. V's factors must be multiplied
-    back, so it gets them only if its channels differ widely.
-
-    Trained heads rest most of their attention on a text's first token, whose V is small. Its rounding error
-    would reach every later token, so it is taken out as the `sink`, which leaves that token an exact zero.
-    """
-    sink = short(np.where(np.abs(values[:, 0]) < np.abs(values).max() / 4, values[:, 0], 0))
-    values = values - np.array(sink)[:, None]
-    middle = (keys.max(1) + keys.min(1)) / 2 * np.tile(slow, 2)
-    pairs = np.split(np.abs(keys - middle[:, None]), 2, 2)
-    key_peaks, value_peaks = (
-        np.where(slow, np.maximum(*pairs), np.hypot(*pairs)).max(1),
-        np.abs(values).max(1),
-    )
-    # A quiet channel may speak up in another text, and rounding it finely gains little.
-    key_peaks, value_peaks = (np.maximum(x, np.median(x, 1, keepdims=True)) for x in (key_peaks, value_peaks))
-    top = float(np.clip(value_peaks.max(), 1 / 4, 64))
-    levels, step = level_of(key_peaks / top), 2.0 ** math.floor(math.log2(top) - 4)
-    shift = np.round(middle / np.tile(range_at(levels), 2) / step) * step + 0
-    balance = {"keys": levels.tolist(), "shift": shift.tolist(), "sink": sink}
-    if value_peaks.max() > UNEVEN_VALUES * np.median(value_peaks):
-        balance["values"] = level_of(np.minimum(value_peaks * 1.25, value_peaks.max()) / top).tolist()
-    return balance
