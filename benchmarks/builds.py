@@ -75,26 +75,31 @@ def against_stock(download: Path, work: Path) -> Rows:
         peak = format_size(max(export.peak, compiled.peak))
         yield f"stock route, attention on the {mode.upper()}", f"{stock[mode]:.1f} s ({steps}), peak {peak}"
 
+    yield from _variants(download, work, stock)
+
+
+def largest(download: Path, work: Path) -> Rows:
+    """For a model too large for the stock route here. Leaves a checked default pack in `work`."""
+    return _variants(download, work, {})
+
+
+def _variants(download: Path, work: Path, stock: dict[str, float]) -> Rows:
+    """A build without the check is of interest only beside the stock route's times."""
     walls = {}
     for layout, scheme, checked in VARIANTS:
+        if not (checked or stock):
+            continue
         run, shown = _variant(download, work, layout, scheme, *[] if checked else ["--no-check"])
         label = f"{layout} {scheme}, {'checked' if checked else 'no check'}"
-        yield (
-            label,
-            f"{shown}: {stock['cpu' if layout == DROPIN else 'npu'] / run.wall:.2f}x as fast as stock",
-        )
+        if stock:
+            shown += f": {stock['cpu' if layout == DROPIN else 'npu'] / run.wall:.2f}x as fast as stock"
+        yield label, shown
         if checked:
             walls[label] = run.wall
             yield "  CPU seconds by job", _cpu_by_job(work)
     default = walls.popitem()[1]
     for label, wall in walls.items():
         yield label, f"{wall / default:.2f}x the time of the checked default"
-
-
-def largest(download: Path, work: Path) -> Rows:
-    """For a model too large for the stock route here. Leaves a checked default pack in `work`."""
-    for layout, scheme in ((HANDOFF, INT16), (DROPIN, EXACT), (STANDALONE, FP16)):
-        yield f"{layout} {scheme}, checked", _variant(download, work, layout, scheme, "--jobs", "2")[1]
 
 
 def on_the_pack(download: Path, work: Path) -> Rows:

@@ -1,8 +1,7 @@
 """Qualcomm's estimated cycles for whole prompts: every layout and scheme, against two baselines.
 
-A Qwen3 shape is cut to two layers, whose first whole layer stands for all that were cut. Its random weights
-have
-no outliers. SmolLM2 is trained, and is estimated whole.
+A Qwen3 shape is cut to two layers, whose first whole layer stands for all that were cut. Its random
+weights have no outliers. SmolLM2 is trained, and is estimated whole.
 """
 
 from collections.abc import Callable, Iterator
