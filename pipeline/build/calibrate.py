@@ -109,8 +109,7 @@ def _measure(spec: PackSpec, plugin: Plugin, calls: list[Call]) -> tuple[Measure
     part, measured = spec.part_at(plugin.path), Measured()
     if isinstance(part, DecoderPart):
         if part.piece.role == Role.HEAD:
-            # For one token it waits for its weights, so integers gain nothing. No other part reads its
-            # logits.
+            # For one token it waits for its weights, so integers gain nothing. Nothing reads its logits.
             return measured, [{interface.LOGITS: np.zeros(1)} for _ in calls]
         keys, values = _keys_and_values(part, calls)
         sinks = find_sinks(_queries(part, calls[0]), keys) if part.piece.role == Role.LAYER else 0

@@ -88,8 +88,7 @@ class Original:
         tokens = np.resize(tokens, TOKENS).tolist()
         positions = np.concatenate([np.arange(TOKENS // 2), FAR_POSITION + np.arange(TOKENS // 2)])
         original = self.logits(tokens, positions)
-        # A value that overflows also drowns the text. The pack's check is stricter, and names that layer
-        # first.
+        # A value that overflows also drowns the text. The pack's stricter check names that layer.
         require_alive(original, self.shown_as, least_change=1e-4)
         download = read_download(folder)
         quantized = self.logits(tokens, positions, (download, origins))

@@ -229,9 +229,7 @@ class HostCheck:
         }
 
         def echo(graph: Graph, call: Call) -> Feeds:
-            """Each row's input in place of its logits, which shows where the driver took it from and puts
-            it.
-            """
+            """Each row's input in place of its logits, which shows the rows that the driver picks."""
             logits = np.zeros(graph.outputs[0].shape, np.float32)
             width = min(logits.shape[-1], hidden.shape[-1])
             logits[0, :, :width] = call.feeds[interface.HIDDEN_IN][:, 0, :width]

@@ -1,6 +1,4 @@
-"""What the check does for graphs that compute in integers: it counts clipped values, and allows for
-rounding.
-"""
+"""The check of graphs that compute in integers counts clipped values, and allows for rounding."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,6 +1,4 @@
-"""A dropin pack and its CPU model side by side on one chat: the pack reads the prompt, and the CPU the
-reply.
-"""
+"""A dropin pack and its CPU model side by side: the pack reads a prompt, and the CPU the reply."""
 
 import shutil
 from collections import Counter

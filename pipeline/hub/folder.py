@@ -24,9 +24,7 @@ from pipeline.wording import format_size
 
 
 class FolderStore:
-    """A folder has no history, so another state of it is another folder, such as a backup or a staging
-    copy.
-    """
+    """A folder has no history, so another state of it is another folder, such as a backup."""
 
     address = "URL_OF_THIS_FOLDER"
 

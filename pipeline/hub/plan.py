@@ -135,9 +135,7 @@ def attached_files(index: Index | None) -> dict[str, FileEntry]:
 
 
 def signatures_of(tree: Tree, index: Index | None, packs: Collection[Pack]) -> dict[str, Signed]:
-    """The signatures that a tree has for its index and these packs, by the documents' paths in a
-    repository.
-    """
+    """The signatures that a tree has for its index and these packs, by the signed files' paths."""
     documents = {f"{pack.name}/{MANIFEST}": pack.folder + MANIFEST for pack in packs if pack.manifest}
     documents |= {INDEX: INDEX} if index else {}
     tree.prefetch([path + SIG for path in documents.values()])

@@ -1,7 +1,6 @@
 """A calibration as a pack ships it, and the spec that it completes.
 
-With the file, `npupack check` rebuilds the very graphs that were compiled, on any machine and without the
-text.
+With it, `npupack check` rebuilds the very graphs that were compiled, on any machine and without the text.
 """
 
 import json

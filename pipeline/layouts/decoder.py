@@ -23,8 +23,7 @@ from pipeline.schemes.scheme import Scheme
 from pipeline.settings import HANDOFF, Settings
 from pipeline.spec import CpuModel, GraphSpec, Layout, PackSpec, Part
 
-# A host that sets "hidden_states": true reads every layer's new K and V from the driver's output of this
-# name.
+# A host that sets "hidden_states": true reads every layer's new K and V from this output of the driver.
 KEYS_AND_VALUES = "hidden_states"
 ABRIDGED_HEAD = 16384
 FIXED_SHAPES = (

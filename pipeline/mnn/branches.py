@@ -157,8 +157,7 @@ class Simulation:
                 plugin, {name: value.array for name, value in zip(plugin.inputs, given, strict=True)}
             )
             return [Value(outputs[name]) for name in plugin.outputs]
-        # A While's body takes the step, a condition and what it carries. The rest of what it gives is
-        # stacked.
+        # A While's body takes the step, a condition and what it carries. Its other results are stacked.
         (count, goes_on, *carried), spans = given, []
         for step in range(count.array.item()):
             if is_true(goes_on):

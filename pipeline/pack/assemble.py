@@ -107,9 +107,7 @@ def add_chips(
 def record_checks(
     pack: Path, checked: Manifest, chips: dict[str, ChipEntry], say: Callable[[str], None]
 ) -> bool:
-    """Give chips the entries that a full check earned them, unless the pack is no longer the `checked`
-    one.
-    """
+    """Give chips the entries that a full check earned them, if the pack is still the `checked` one."""
     names, dist = ", ".join(chips), pack.resolve().parent
     try:
         with locked(dist):

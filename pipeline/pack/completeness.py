@@ -1,6 +1,4 @@
-"""Does a chip have every file that MNN will ask for? A manifest that leaves one out agrees with its
-folder.
-"""
+"""Does a chip have every file that MNN will ask for? Its manifest may leave one out too."""
 
 import mmap
 import re

@@ -133,9 +133,7 @@ class DropinLayout(Layout):
         return [(min(rows, tokens - first), rows) for first in range(0, tokens, rows)]
 
     def drive(self, spec: PackSpec, driver: Driver, calls: list[Call], run_plugin: RunPlugin) -> list[Feeds]:
-        """Attention needs a prompt whole, so calls that follow one another are joined, and answered as
-        one.
-        """
+        """Attention needs a prompt whole, so consecutive calls are joined, and answered as one."""
         prompts: list[list[Call]] = []
         for call in calls:
             if not prompts or call.position != prompts[-1][-1].position + prompts[-1][-1].count:

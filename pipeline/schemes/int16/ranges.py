@@ -81,9 +81,7 @@ class Measurements:
         return tuple(chosen[family[tensor.name]] for tensor in computed)
 
     def outliers(self, graph: Graph) -> Outliers:
-        """The largest channels of each tensor that keeps a projection in float16, where they can be set
-        apart.
-        """
+        """The largest channels of each tensor that keeps a projection in float16, if they can go apart."""
         places, levels, found = {t: place for place, t in enumerate(results(graph))}, self.levels(graph), []
         for number, tensor in enumerate(projected(graph)):
             slices = slices_of(graph, tensor)
