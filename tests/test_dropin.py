@@ -40,7 +40,7 @@ def check(spec, folder, content=None):
     llmexport.load("utils.torch_utils")
     driver = Driver.parse(content or driver_of(spec))
     figures = Workers("fork").run("it", check_stretches, spec, driver, spec.scheme.limits, folder, folder)
-    check_cpu_branch(spec, driver, folder, folder)
+    check_cpu_branch(spec.cpu, spec.model.vocabulary, spec.settings.chunks, driver, folder, folder)
     return figures
 
 

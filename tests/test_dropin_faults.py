@@ -95,7 +95,9 @@ def test_a_cpu_branch_with_other_weights_fails(spec, tmp_path):
         lambda n: replace(n, params=up.params) if "gate_proj/Linear" in n.name and n.kind == up.kind else n,
     )
     with pytest.raises(CheckFailed, match="a reply has other logits"):
-        check_cpu_branch(spec, Driver.parse(content), tmp_path, tmp_path)
+        check_cpu_branch(
+            spec.cpu, spec.model.vocabulary, spec.settings.chunks, Driver.parse(content), tmp_path, tmp_path
+        )
 
 
 def test_a_driver_that_sends_replies_to_the_npu_fails(spec, tmp_path, monkeypatch):
@@ -109,7 +111,14 @@ def test_a_driver_that_sends_replies_to_the_npu_fails(spec, tmp_path, monkeypatc
 
     monkeypatch.setattr(dropin, "open_llm", quietly)
     with pytest.raises(CheckFailed, match="MNN cannot run a reply with it"):
-        check_cpu_branch(spec, Driver.parse(driver_of(spec)), tmp_path, tmp_path)
+        check_cpu_branch(
+            spec.cpu,
+            spec.model.vocabulary,
+            spec.settings.chunks,
+            Driver.parse(driver_of(spec)),
+            tmp_path,
+            tmp_path,
+        )
 
 
 def test_an_op_that_is_translated_wrongly_fails(tmp_path, monkeypatch):

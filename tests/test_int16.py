@@ -10,12 +10,14 @@ from jsonschema import validate
 
 from pipeline.build.calibrate import CALIBRATION_RESULT, calibrate, read_text
 from pipeline.check.decoder import DecoderCheck
+from pipeline.check.dropin import DropinCheck
 from pipeline.check.folder import read_small_files
 from pipeline.check.replies import answer
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.files.documents import load_schema
 from pipeline.files.paths import CALIBRATION_TEXT, PASSAGE
 from pipeline.graph.integer_decoder import IntegerDecoder
+from pipeline.jobs.keys import job_key
 from pipeline.layouts.calibrated import calibrated_spec
 from pipeline.layouts.decoder import DecoderPart
 from pipeline.mnn.driver import Plugin
@@ -239,6 +241,15 @@ def test_the_other_layouts_and_the_sdk_compute_in_integers_too(download, layout,
     check = read_manifest(pack)["chips"]["v75"]["check"]
     assert check["integers"]["weights"] > check["integers"]["weights_in_float16"] == 0
     assert max(check["emulator"]["error_by_chunk"].values()) < 0.02
+
+
+def test_the_calibration_does_not_change_the_jobs_that_run_beside_it(tmp_path):
+    plain, keys = spec_of(QWEN3, scheme="int16", layout="dropin", chunks=[32]), set()
+    for spec in (plain, calibrated_spec(plain, calibration_of(plain, tmp_path), "it")):
+        driver = read_small_files(spec, spec.small_files(), "v75")
+        job = DropinCheck().jobs(spec, driver, spec.scheme.limits)["mnn"]
+        keys.add(job_key(job.kind, job.function, *job.args))
+    assert len(keys) == 1
 
 
 def test_a_recipes_own_text_lies_beside_it_and_is_read_as_people_save_it(tmp_path):

@@ -58,10 +58,12 @@ def choose_samples(spec: PackSpec, driver: Driver, limits: Limits, out: Path, wo
     return {"samples": [part.index for part in parts]}
 
 
-def check_cpu_branch(spec: PackSpec, driver: Driver, out: Path, work: Path) -> dict[str, Any]:
+def check_cpu_branch(
+    cpu: CpuModel, vocabulary: int, chunks: tuple[int, ...], driver: Driver, out: Path, work: Path
+) -> dict[str, Any]:
     """A job: MNN's engine must give the same logits, bit for bit, with the driver as with the CPU model."""
-    configs, prompt = spec.configs, min(SHORT_PROMPT, fewest_rows(spec.settings.chunks) - 1)
-    tokens = np.random.default_rng(0).integers(spec.model.vocabulary, size=prompt + SINGLE_TOKENS).tolist()
+    configs, prompt = read_download(cpu.folder).configs, min(SHORT_PROMPT, fewest_rows(chunks) - 1)
+    tokens = np.random.default_rng(0).integers(vocabulary, size=prompt + SINGLE_TOKENS).tolist()
     turns = [tokens[:prompt], *([token] for token in tokens[prompt:])]
 
     wanted = _own_logits(configs, {}, turns, work)
@@ -128,9 +130,11 @@ class DropinCheck(LayoutCheck):
         largest = max(part.weights for part in spec.parts)
         on_host = Cost(2 + weights * 3e-8, PROCESS_BYTES + 12 * largest + 4000 * vocabulary)
         in_mnn = Cost(1 + weights * 5e-9, PROCESS_BYTES + 2 * spec.configs.path("llm_weight").stat().st_size)
+        # Not the whole spec, which a calibration changes: this job runs beside that, and only once.
+        branch = (spec.cpu, vocabulary, spec.settings.chunks, driver)
         return {
             HOST: Job("check", "checking on the host", check_stretches, (spec, driver, limits), on_host),
-            "mnn": Job("check", "checking the CPU branch in MNN", check_cpu_branch, (spec, driver), in_mnn),
+            "mnn": Job("check", "checking the CPU branch in MNN", check_cpu_branch, branch, in_mnn),
         }
 
     def sampling(self, spec: PackSpec, driver: Driver, limits: Limits) -> Job:
