@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -12,6 +13,9 @@ runner.ALWAYS_PRELOAD += [
     "pipeline.check.text",
     *(f"transformers.models.{family}.modeling_{family}" for family in ("qwen3", "qwen2", "llama")),
 ]
+
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Read before the fixture below hides it from every other test.
 REAL_SDK = os.environ.get("QNN_SDK_ROOT")
